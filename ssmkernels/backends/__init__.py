@@ -1,0 +1,73 @@
+"""Choosing the back end that serves a call, and saying why the others do not."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from ssmkernels.backends import cpu, triton
+
+# Fastest first.
+BACKENDS = ("cuda", "triton", "cpu", "reference")
+FUSED_BACKENDS_OF = {"s5_scan": ("triton", "cpu")}
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+# Process-wide, like torch's own back-end switches: activation checkpointing reruns a GPU forward pass on
+# autograd's thread, where a thread-local choice would be lost.
+_forced: str | None = None
+_automatic: dict[tuple[str, torch.device, torch.dtype], str] = {}
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Run every op on the back end `name`, in all threads. A call that it cannot serve raises.
+
+    `name` is "reference", "cpu", "triton" or "cuda".
+    """
+    global _forced
+    if name not in BACKENDS:
+        raise ValueError(f"name is {name!r}; expected one of {', '.join(map(repr, BACKENDS))}")
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def obstacle(op: str, name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the back end `name` cannot run `op` on such tensors, or None if it can."""
+    if name == "reference":
+        return None
+    if name not in FUSED_BACKENDS_OF[op]:
+        return f"{op} has no {name} kernel"
+    if dtype not in KERNEL_DTYPES:
+        return f"it does not take {dtype}"
+    return {"cpu": cpu, "triton": triton}[name].obstacle(device)
+
+
+def choose(op: str, tensor: torch.Tensor) -> str:
+    """The back end for a call of `op` whose main input is `tensor`."""
+    return _choose(op, tensor.device, tensor.dtype, _forced)
+
+
+@torch.compiler.assume_constant_result
+def _choose(op: str, device: torch.device, dtype: torch.dtype, forced: str | None) -> str:
+    if forced is not None:
+        if reason := obstacle(op, forced, device, dtype):
+            raise RuntimeError(f"the {forced} back end cannot run {op} on {device}: {reason}")
+        return forced
+    key = (op, device, dtype)
+    if key not in _automatic:
+        _automatic[key] = _fastest(op, device, dtype)
+    return _automatic[key]
+
+
+def _fastest(op: str, device: torch.device, dtype: torch.dtype) -> str:
+    fused = {"cpu": "cpu", "cuda": "triton"}.get(device.type)
+    if fused is None or dtype not in KERNEL_DTYPES:
+        return "reference"
+    if reason := obstacle(op, fused, device, dtype):
+        warnings.warn(f"{op} is running on its slow reference, not the {fused} kernel: {reason}", stacklevel=5)
+        return "reference"
+    return fused

@@ -1,0 +1,59 @@
+"""Loading the C++ SIMD library for this processor, and calling into it."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+# The order of `DType` in csrc/cpu/rows.h.
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+_USABLE_INSTRUCTION_SETS = {"AVX512": ("avx512", "avx2"), "AVX2": ("avx2",)}
+
+
+@functools.cache
+def library_path() -> Path | None:
+    """The widest installed build that this processor runs. ATEN_CPU_CAPABILITY lowers it, as for torch."""
+    wide = _USABLE_INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), ())
+    builds = (Path(__file__).with_name(f"libcpu_{name}.so") for name in (*wide, "neon", "baseline"))
+    return next((path for path in builds if path.exists()), None)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(library_path()))
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why this back end cannot serve `device`, or None if it can."""
+    if device.type != "cpu":
+        return "it takes CPU tensors only"
+    if library_path() is None:
+        return "ssmkernels was installed without a C++ compiler; install g++ or clang++ and reinstall it"
+    try:
+        _library()
+    except OSError as error:
+        return f"its library does not load ({error}); reinstall ssmkernels from source on this machine"
+    return None
+
+
+@functools.cache
+def _kernel(name: str) -> Callable[[bytes], int]:
+    function = getattr(_library(), name)
+    function.argtypes = [ctypes.c_char_p]
+    return function
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    """A tensor's pointer, or null for an absent one."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def call(name: str, *fields: int) -> None:
+    """Call the kernel `name` with a struct of 64-bit fields: the thread count, then `fields`."""
+    # OpenMP forgets torch's thread count on a new Python thread, so it travels with every call.
+    if _kernel(name)(struct.pack(f"{len(fields) + 1}q", torch.get_num_threads(), *fields)):
+        raise MemoryError(f"{name} could not allocate its working memory or threads")

@@ -1,0 +1,5 @@
+"""Drop-in layers on the fused ops."""
+
+from ssmkernels.nn.s5 import S5
+
+__all__ = ["S5"]

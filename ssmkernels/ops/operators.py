@@ -1,0 +1,38 @@
+"""Joining a forward and a backward kernel to autograd, torch.compile and torch.export."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_library = torch.library.Library("ssmkernels", "DEF")
+
+
+def define(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Callable[..., Any]:
+    """Register `run` as torch.ops.ssmkernels.<name>. `allocate` returns its results unfilled, for tracing."""
+    _library.define(name + schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ssmkernels::{name}", allocate, lib=_library)
+    return getattr(torch.ops.ssmkernels, name).default
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether something is recording operators, so that a kernel must be called through torch's dispatcher.
+
+    Plain eager calls go around it: the dispatcher and its autograd wrapper would double the cost of a small call.
+    """
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def refuse_second_derivative(op: str) -> None:
+    """Call first in a backward pass. Autograd would otherwise take the kernel's gradients for constants."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{op} has no fused second derivative (create_graph=True); "
+            'run its forward pass inside `with ssmkernels.backend("reference"):`'
+        )

@@ -1,0 +1,84 @@
+"""Checking the arguments of `s5_scan` and bringing them to one form."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ssmkernels.ops.checks import FLOATS, FLOATS_OR_COMPLEX, INTEGERS, check_choice, check_shape, check_tensor
+from ssmkernels.ops.s5_scan.problem import DIRECTIONS, Problem, count_groups, state_shape
+
+
+def make_problem(
+    x: Tensor,
+    Lambda: Tensor,
+    step: Tensor,
+    step_scale: Tensor | float | None,
+    direction: str | Sequence[str],
+    discretization: str,
+    initial_state: Tensor | None,
+    seq_idx: Tensor | None,
+) -> Problem:
+    """Every conversion here is differentiable, and free for an argument that is already in form."""
+    check_tensor("x", x, FLOATS)
+    shape = x.shape
+    if len(shape) not in (4, 5) or shape[-1] != 2:
+        raise ValueError(
+            f"x has shape {tuple(shape)}; expected (batch, length, state, 2) or (batch, length, groups, state, 2)"
+        )
+    check_choice("discretization", discretization, ("zoh", "bilinear"))
+    directions = _directions(direction, count_groups(x))
+    device = x.device
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+
+    Lambda = _pairs("Lambda", Lambda, shape[2:], device, dtype)
+    check_tensor("step", step, FLOATS, device)
+    check_shape("step", step, shape[2:-1])
+    step = _dense(step, dtype)
+    if isinstance(step_scale, int | float):
+        step, step_scale = (step if step_scale == 1 else step * step_scale), None
+    elif step_scale is not None:
+        check_tensor("step_scale", step_scale, FLOATS, device)
+        step_scale = _scale_for_each_token(step_scale, shape[:-2], dtype)
+    if initial_state is not None:
+        initial_state = _pairs("initial_state", initial_state, (shape[0], *state_shape(x, directions)), device, dtype)
+    if seq_idx is not None:
+        check_tensor("seq_idx", seq_idx, INTEGERS, device)
+        check_shape("seq_idx", seq_idx, shape[:2])
+        seq_idx = _dense(seq_idx, torch.int64)
+    return Problem(x, Lambda, step, step_scale, initial_state, seq_idx, directions, discretization == "bilinear")
+
+
+def _directions(direction: str | Sequence[str], groups: int) -> tuple[int, ...]:
+    if not isinstance(direction, list | tuple):
+        check_choice("direction", direction, DIRECTIONS)
+        return (DIRECTIONS[str(direction)],)
+    if len(direction) != groups or not direction:
+        raise ValueError(f"direction has {len(direction)} entries; expected one for each of {groups} groups")
+    for name in direction:
+        check_choice("direction", name, DIRECTIONS)
+    return tuple(DIRECTIONS[name] for name in direction)
+
+
+def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+
+
+def _pairs(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A complex argument, given as such or as real pairs, as real pairs of `shape`."""
+    check_tensor(name, tensor, FLOATS_OR_COMPLEX, device)
+    if tensor.is_complex():
+        check_shape(name, tensor, shape[:-1])
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    else:
+        check_shape(name, tensor, shape)
+    return _dense(tensor, dtype)
+
+
+def _scale_for_each_token(scale: Tensor, tokens: Sequence[int], dtype: torch.dtype) -> Tensor:
+    missing_axes = len(tokens) - scale.ndim
+    check_shape("step_scale", scale, *[tokens[:rank] for rank in range(len(tokens), -1, -1)])
+    if missing_axes:
+        # Widened before it is repeated, so that its gradient is summed in full precision.
+        scale = scale.to(dtype).reshape(*scale.shape, *[1] * missing_axes).expand(tokens)
+    return _dense(scale, dtype)

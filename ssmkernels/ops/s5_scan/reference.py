@@ -1,0 +1,73 @@
+"""The S5 scan in plain PyTorch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ssmkernels.ops.s5_scan.problem import BACKWARD, FORWARD, Problem, count_groups, state_shape
+
+
+def scan(problem: Problem) -> tuple[Tensor, Tensor]:
+    """Every state and the last one, as real pairs."""
+    batch, length, *_, state, _ = problem.x.shape
+    groups = count_groups(problem.x)
+    shape = state_shape(problem.x, problem.directions)
+    scans = [
+        (group, way == BACKWARD)
+        for group in range(groups)
+        for way in (FORWARD, BACKWARD)
+        if way & problem.directions[group % len(problem.directions)]
+    ]
+
+    x = _complex(problem.x.to(problem.step.dtype)).reshape(batch, length, groups, state)
+    delta = problem.step.reshape(groups, state)
+    if problem.step_scale is not None:
+        delta = problem.step_scale.reshape(batch, length, groups, 1) * delta
+    decay, gain = _discretize(_complex(problem.Lambda).reshape(groups, state), delta, problem.bilinear)
+    if problem.initial_state is None:
+        initial = x.new_zeros(batch, len(scans), state)
+    else:
+        initial = _complex(problem.initial_state).reshape(batch, len(scans), state)
+
+    # One axis for all scans, each with time in its own order.
+    source = x.new_tensor([group for group, _ in scans], dtype=torch.long)
+    reverse = x.new_tensor([backward for _, backward in scans], dtype=torch.bool)[:, None]
+
+    def orient(tensor: Tensor) -> Tensor:
+        return torch.where(reverse, tensor.flip(1), tensor)
+
+    decay, drive = orient(decay.expand_as(x)[:, :, source]), orient((gain * x)[:, :, source])
+    if problem.seq_idx is not None:
+        ids = orient(problem.seq_idx[:, :, None, None])
+        decay = torch.where(ids == torch.cat([ids[:, :1], ids[:, :-1]], dim=1), decay, 0)
+
+    states = [initial]
+    for decay_t, drive_t in zip(decay.unbind(1), drive.unbind(1), strict=True):
+        states.append(decay_t * states[-1] + drive_t)
+
+    # An empty sequence still has to depend on its inputs, so that they get zero gradients.
+    out = orient(torch.stack(states[1:], dim=1)) if length else drive
+    return (
+        torch.view_as_real(out).reshape(batch, length, *shape).to(problem.x.dtype),
+        torch.view_as_real(states[-1].clone()).reshape(batch, *shape),
+    )
+
+
+def _complex(pairs: Tensor) -> Tensor:
+    return torch.complex(pairs[..., 0], pairs[..., 1])
+
+
+def _discretize(Lambda: Tensor, delta: Tensor, bilinear: bool) -> tuple[Tensor, Tensor]:
+    """The decay a and the gain b of h ← a·h + b·x."""
+    z = delta * Lambda
+    if bilinear:
+        return (1 + z / 2) / (1 - z / 2), delta / (1 - z / 2)
+    # (e^z - 1) / Λ is 0/0 at Λ = 0, and its derivative cancels near there, so small z takes the series.
+    small = z.abs() < 0.25
+    near = torch.where(small, z, 0)
+    series = torch.zeros_like(z)
+    for power in reversed(range(13)):
+        series = series * near + 1 / math.factorial(power + 1)
+    decay = torch.exp(z)
+    return decay, torch.where(small, delta * series, (decay - 1) / torch.where(small, 1, Lambda))
