@@ -1,0 +1,202 @@
+"""DecompSSM (Nagashima, Suzuki, Koyama and Hirano, ICASSP 2026), a multivariate point forecaster.
+
+Each variate's look-back window becomes one token, and three branches scan those tokens. The scans
+therefore run over the variates, not over time. Checkpoints store the parameters under their names here.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ssmkernels.models.decompssm_config import ATTENTION_HEADS, DecompSSMConfig, Direction
+from ssmkernels.nn.linear import Linear
+from ssmkernels.nn.s5 import S5
+from ssmkernels.ops.checks import FLOATS, check_tensor
+from ssmkernels.ops.s5_scan import s5_scan
+
+
+class DecompSSM(nn.Module):
+    """Forecasts (batch, horizon, variates) from a history (batch, lookback, variates)."""
+
+    def __init__(self, config: DecompSSMConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.width
+        self.embedding = Linear(config.lookback, width)
+        self.branches = Branches(config) if config.use_gt_ssm else None
+        self.context = GlobalContext(width, config.context_gate_logit) if config.use_gcrm else None
+        self.head = Perceptron(3 * width, width, config.horizon, nn.GELU(), config.dropout)
+
+    def forward(self, history: Tensor) -> Tensor:
+        return self._forecast(history)[0]
+
+    def forecast_with_auxiliary_loss(self, history: Tensor) -> tuple[Tensor, Tensor]:
+        """The forecast, and the weighted decomposition loss (ADL) that training adds to its error."""
+        forecast, embedded, components = self._forecast(history)
+        config = self.config
+        if not config.use_adl:
+            return forecast, forecast.new_zeros(())
+        # Sums over whole samples need the forecast's precision, also under autocast.
+        components = [component.to(forecast.dtype) for component in components]
+        trend, seasonal, residual = components
+        reconstruction = F.mse_loss(trend + seasonal + residual, embedded.to(forecast.dtype))
+        loss = config.reconstruction_weight * reconstruction + config.orthogonality_weight * _overlap(
+            components
+        )
+        return forecast, config.auxiliary_weight * loss
+
+    def _forecast(self, history: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The forecast, the embedded tokens (batch, variates, width), and their three components."""
+        self._check(history)
+        normalized, mean, deviation = _normalize(history, self.config.variance_epsilon)
+        embedded = self.embedding(normalized.mT.to(history.dtype))
+        components = [embedded] * 3 if self.branches is None else self.branches(embedded)
+        if self.context is not None:
+            components = [self.context(component) for component in components]
+        forecast = self.head(torch.cat(components, dim=-1)).mT
+        return forecast * deviation + mean, embedded, components
+
+    def _check(self, history: Tensor) -> None:
+        check_tensor("history", history, FLOATS)
+        lookback, variates = self.config.lookback, self.config.variates
+        if history.shape[1:] != (lookback, variates):
+            raise ValueError(
+                f"history has shape {tuple(history.shape)}; expected (batch, {lookback}, {variates})"
+            )
+
+
+class Branches(nn.Module):
+    """The three gated-time SSM (GT-SSM) branches, which share one launch of the scan."""
+
+    def __init__(self, config: DecompSSMConfig) -> None:
+        super().__init__()
+        self.mixer = config.mixer
+        self.trend = Branch(config, config.trend_steps, config.trend_direction, nn.Tanh())
+        self.seasonal = Branch(config, config.seasonal_steps, config.seasonal_direction, nn.GELU())
+        self.residual = Branch(config, config.residual_steps, config.residual_direction, nn.ReLU())
+
+    def forward(self, embedded: Tensor) -> list[Tensor]:
+        branches = (self.trend, self.seasonal, self.residual)
+        tokens = [branch.prepare(embedded) for branch in branches]
+        mix = _scan_together if self.mixer == "s5" else _attend
+        return [branch.finish(mixed) for branch, mixed in zip(branches, mix(branches, tokens), strict=True)]
+
+
+class Branch(nn.Module):
+    """One branch's parameters, and its work before and after the tokens are mixed."""
+
+    def __init__(
+        self, config: DecompSSMConfig, steps: tuple[float, float], direction: Direction, activation: nn.Module
+    ) -> None:
+        super().__init__()
+        width = config.width
+        self.position = nn.Parameter(torch.randn(config.variates, width))
+        self.input_norm = nn.LayerNorm(width)
+        if config.mixer == "s5":
+            self.step_predictor = StepPredictor(width, reads_mean=config.predictor_input == "mean")
+            self.s5 = S5(width, config.state, dt_min=steps[0], dt_max=steps[1], bidir=direction == "both")
+        else:
+            self.attention = nn.MultiheadAttention(
+                width, ATTENTION_HEADS, config.dropout, bias=False, batch_first=True
+            )
+        self.gate = Perceptron(width, width // 2, width, activation, config.dropout)
+        self.output_norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def prepare(self, embedded: Tensor) -> Tensor:
+        return self.input_norm(embedded + self.position)
+
+    def finish(self, mixed: Tensor) -> Tensor:
+        return self.dropout(self.output_norm(mixed * self.gate(mixed).sigmoid()))
+
+
+class StepPredictor(nn.Module):
+    """The adaptive step predictor (ASP): a scale for Δ, (batch, variates), from each token or its mean."""
+
+    def __init__(self, width: int, reads_mean: bool) -> None:
+        super().__init__()
+        self.reads_mean = reads_mean
+        hidden = max(4, width // 8)
+        self.first = Linear(1 if reads_mean else width, hidden)
+        self.second = Linear(hidden, 1)
+        nn.init.normal_(self.second.weight, std=0.001)
+        nn.init.constant_(self.second.bias, -2.0)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        # No activation parts the two layers, so they are one affine map. They stay two parameters because
+        # Adam's path depends on that. The intercept is added outside the product, where autocast cannot
+        # round the small variation away.
+        mixing = self.second.weight[0]
+        slope = (mixing[:, None] * self.first.weight).sum(0)
+        intercept = (mixing * self.first.bias).sum() + self.second.bias
+        logit = (tokens.mean(-1) * slope if self.reads_mean else tokens @ slope) + intercept
+        return (F.softplus(logit.clamp(-5, 5)) + 0.01).clamp(max=2)
+
+
+class GlobalContext(nn.Module):
+    """Global context refinement (GCRM): adds to each token a projection of its sample's mean token."""
+
+    def __init__(self, width: int, gate_logit: float) -> None:
+        super().__init__()
+        self.projection = Linear(width, width, bias=False)
+        self.gate_logit = nn.Parameter(torch.tensor(float(gate_logit)))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.norm(tokens + self.gate_logit.sigmoid() * self.projection(tokens.mean(1, keepdim=True)))
+
+
+class Perceptron(nn.Module):
+    """Two linear layers around a norm, an activation and dropout: the form of the gates and of the head."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int, activation: nn.Module, dropout: float) -> None:
+        super().__init__()
+        self.first = Linear(inputs, hidden)
+        self.norm = nn.LayerNorm(hidden)
+        self.activation = activation
+        self.dropout = nn.Dropout(dropout)
+        self.second = Linear(hidden, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(self.dropout(self.activation(self.norm(self.first(x)))))
+
+
+def _normalize(history: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Each window and variate at zero mean and unit deviation, with that mean and deviation."""
+    history = history.to(torch.promote_types(history.dtype, torch.float32))
+    variance, mean = torch.var_mean(history, dim=1, correction=0, keepdim=True)
+    # The floor only keeps a constant window from dividing by zero.
+    deviation = (variance + epsilon).clamp(min=torch.finfo(history.dtype).tiny).sqrt()
+    return (history - mean) / deviation, mean, deviation
+
+
+def _scan_together(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list[Tensor]:
+    """Each branch's S5 layer on its tokens. Scans this short are bound by launches, so there is only one."""
+    cores = [branch.s5.seq for branch in branches]
+    states = s5_scan(
+        torch.stack([core.project(u) for core, u in zip(cores, tokens, strict=True)], dim=2),
+        torch.stack([torch.view_as_real(core.Lambda) for core in cores]),
+        torch.stack([core.log_step for core in cores]).exp(),
+        torch.stack([branch.step_predictor(u) for branch, u in zip(branches, tokens, strict=True)], dim=2),
+        direction=[core.direction for core in cores],
+    ).split([1 + core.bidir for core in cores], dim=2)
+    return [core.read_out(h, u) for core, h, u in zip(cores, states, tokens, strict=True)]
+
+
+def _attend(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        branch.attention(u, u, u, need_weights=False)[0] for branch, u in zip(branches, tokens, strict=True)
+    ]
+
+
+def _overlap(components: Sequence[Tensor]) -> Tensor:
+    """The sum over pairs of components of |cosine|, with the cosine averaged over the batch first."""
+    flat = [component.flatten(1) for component in components]
+    norms = [torch.linalg.vector_norm(vector, dim=1).clamp(min=1e-8) for vector in flat]
+    cosines = [
+        (flat[i] * flat[j]).sum(1) / (norms[i] * norms[j]) for i, j in itertools.combinations(range(3), 2)
+    ]
+    return torch.stack(cosines).mean(1).abs().sum()
