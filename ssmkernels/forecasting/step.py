@@ -1,0 +1,93 @@
+"""One optimisation step: forward, loss, backward and Adam."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from ssmkernels.forecasting.cuda_graph import GraphedStep
+from ssmkernels.forecasting.windows import Batch
+from ssmkernels.models.recipes import Recipe
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+
+class Objective(nn.Module):
+    """The training loss of any model that has `forecast_with_auxiliary_loss(history)`.
+
+    It is a module because distributed training and mixed precision wrap only a module's `forward`.
+    """
+
+    def __init__(self, model: nn.Module, loss: str) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.penalty = {"mse": torch.square, "mae": torch.abs}[loss]
+
+    def forward(self, history: Tensor, target: Tensor, valid: Tensor) -> Tensor:
+        forecast, auxiliary = self.model.forecast_with_auxiliary_loss(history)
+        error = torch.where(valid, forecast - target, 0)
+        return self.penalty(error).sum() / valid.sum().clamp(min=1) + auxiliary
+
+
+class TrainingStep:
+    """Trains `model`, which is already on its device, on one batch per call. Nothing waits for the device.
+
+        step = TrainingStep(model, recipe)
+        loss = step(Batch(history, target, valid))
+
+    Args:
+        recipe: gives the loss and the starting learning rate.
+        accelerator: adds its data parallelism and mixed precision.
+        cuda_graph: whether a single CUDA device replays a graph for batches of the first one's shape.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        accelerator: "Accelerator | None" = None,
+        *,
+        cuda_graph: bool = True,
+    ) -> None:
+        self._parameters = list(model.parameters())
+        device = self._parameters[0].device
+        self._on_cuda = device.type == "cuda"
+
+        # Fused Adam refuses complex tensors. Plain Adam treats their two parts separately, as these views do.
+        self._real_views = {p: torch.view_as_real(p.detach()) for p in self._parameters if p.is_complex()}
+        self._optimizer = torch.optim.Adam(
+            [self._real_views.get(parameter, parameter) for parameter in self._parameters],
+            # A graph would freeze a number, but it reads a tensor at every replay.
+            lr=torch.tensor(recipe.learning_rate, device=device),
+            fused=True,
+        )
+        self._objective = Objective(model, recipe.loss)
+        self._backward = Tensor.backward
+        if accelerator is not None:
+            self._objective, self._optimizer = accelerator.prepare(self._objective, self._optimizer)
+            self._backward = accelerator.backward
+            # float16's loss scaler waits for the device at every step.
+            cuda_graph = cuda_graph and accelerator.num_processes == 1 and accelerator.scaler is None
+        self._graphed = GraphedStep(self._run, device) if cuda_graph and self._on_cuda else None
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The batch's loss before the update, on the device."""
+        return self._run(batch) if self._graphed is None else self._graphed(batch)
+
+    def set_learning_rate(self, rate: float) -> None:
+        self._optimizer.param_groups[0]["lr"].fill_(rate)
+
+    def _run(self, batch: Batch) -> Tensor:
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss = self._objective(*batch)
+        self._backward(loss)
+        for parameter, view in self._real_views.items():
+            view.grad = None if parameter.grad is None else torch.view_as_real(parameter.grad)
+        # Fused Adam runs the same either way, but it refuses a capture without this flag and warns of an
+        # eager step with it.
+        capturing = self._on_cuda and torch.cuda.is_current_stream_capturing()
+        self._optimizer.param_groups[0]["capturable"] = capturing
+        self._optimizer.step()
+        return loss.detach()

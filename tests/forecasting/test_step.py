@@ -1,0 +1,91 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ssmkernels.forecasting.step import Objective, TrainingStep
+from ssmkernels.forecasting.windows import Batch
+from ssmkernels.models import DecompSSM, DecompSSMConfig
+from ssmkernels.models.recipes import Recipe
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+
+
+def make_model(device="cpu", dropout=0.0):
+    torch.manual_seed(0)
+    return DecompSSM(DecompSSMConfig(16, 4, 5, width=16, state=8, dropout=dropout)).to(device)
+
+
+def make_batches(sizes, device="cpu"):
+    generator = torch.Generator().manual_seed(1)
+    windows = [torch.randn(size, 20, 5, generator=generator).to(device) for size in sizes]
+    return [Batch(w[:, :16], w[:, 16:], torch.ones_like(w[:, 16:], dtype=torch.bool)) for w in windows]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("loss", "criterion"), [("mse", F.mse_loss), ("mae", F.l1_loss)])
+def test_steps_match_plain_adam_on_the_complex_parameters(device, loss, criterion):
+    model = make_model(device)
+    plain = copy.deepcopy(model)
+    step = TrainingStep(model, Recipe(loss=loss))
+    optimizer = torch.optim.Adam(plain.parameters(), foreach=False)
+    for number, batch in enumerate(make_batches([8, 8, 8, 8, 8, 3, 8, 8], device)):
+        rate = 1e-3 * 0.8**number
+        step.set_learning_rate(rate)
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.zero_grad()
+        forecast, auxiliary = plain.forecast_with_auxiliary_loss(batch.history)
+        expected = criterion(forecast, batch.target) + auxiliary
+        expected.backward()
+        optimizer.step()
+        torch.testing.assert_close(step(batch), expected.detach())
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_missing_targets_are_left_out_of_the_loss():
+    model = make_model()
+    ((history, target, _),) = make_batches([8])
+    valid = torch.rand(target.shape) < 0.5
+    forecast, auxiliary = model.forecast_with_auxiliary_loss(history)
+    objective = Objective(model, "mse")
+
+    loss = objective(history, target.masked_fill(~valid, 1e6), valid)
+    torch.testing.assert_close(loss, F.mse_loss(forecast[valid], target[valid]) + auxiliary)
+    torch.testing.assert_close(objective(history, target, torch.zeros_like(valid)), auxiliary)
+
+
+@needs_cuda
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "bfloat16"])
+def test_graph_gives_the_eager_losses_and_weights_with_dropout(autocast):
+    def train(cuda_graph):
+        model = make_model("cuda", dropout=0.1)
+        step = TrainingStep(model, Recipe(), cuda_graph=cuda_graph)
+        losses = []
+        for batch in make_batches([8, 3, 8, 8, 8, 8, 3, 8, 8], "cuda"):
+            with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+                losses.append(step(batch))
+        return losses, model.state_dict()
+
+    torch.testing.assert_close(train(cuda_graph=True), train(cuda_graph=False))
+
+
+@needs_cuda
+def test_full_batches_replay_and_short_ones_run_eagerly_without_waiting():
+    model = make_model("cuda")
+    step = TrainingStep(model, Recipe())
+    full, short = make_batches([8, 3], "cuda")
+    for batch in [full] * 5 + [short]:
+        step(batch)
+    eager_sizes = []
+    model.embedding.register_forward_pre_hook(lambda _, inputs: eager_sizes.append(len(inputs[0])))
+
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step.set_learning_rate(1e-4)
+        for batch in (full, short, full):
+            step(batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert eager_sizes == [3]
