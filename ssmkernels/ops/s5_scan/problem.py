@@ -31,7 +31,7 @@ class Outputs(NamedTuple):
 
     out: Tensor  # (batch, length, [scans], state, 2), in the dtype of x
     last_state: Tensor | None  # (batch, [scans], state, 2)
-    checkpoints: Tensor | None  # the state before every few steps: (batch, chunks, scans, state, 2), flattened
+    checkpoints: Tensor | None  # the state before every few steps, flat, in an order of the back end's choice
 
 
 class Gradients(NamedTuple):

@@ -1,0 +1,92 @@
+// The lane type of the CPU kernels: one SIMD register of floats, as wide as the compiler's target allows.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#define SSM_INLINE inline __attribute__((always_inline))
+
+namespace ssm {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+
+template <class To, class From>
+SSM_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+SSM_INLINE Floats splat(float value) { return value - Floats{}; }
+SSM_INLINE Floats abs(Floats x) { return bit_cast<Floats>(bit_cast<Ints>(x) & 0x7fffffff); }
+
+// Both pass on a NaN in x.
+SSM_INLINE Floats at_least(Floats x, Floats bound) { return bound > x ? bound : x; }
+SSM_INLINE Floats at_most(Floats x, Floats bound) { return bound < x ? bound : x; }
+
+// Adding this rounds a float under 2^22 to an integer, which then sits in the low bits.
+constexpr float kRoundingShift = 12582912.0f;
+
+// 2^n, given n + kRoundingShift for n in [-127, 128]. The two ends give 0 and infinity.
+SSM_INLINE Floats power_of_two(Floats shifted) {
+  using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+  return bit_cast<Floats>((bit_cast<Bits>(shifted) + 127) << 23);
+}
+
+SSM_INLINE Floats load(const float* source) {
+  Floats value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+SSM_INLINE void store(float* target, Floats value) { std::memcpy(target, &value, sizeof value); }
+
+namespace detail {
+
+constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>{};
+
+template <int First, int... I>
+SSM_INLINE Floats every_other(Floats low, Floats high, std::integer_sequence<int, I...>) {
+  return __builtin_shufflevector(low, high, (First + 2 * I)...);
+}
+
+template <int First, int... I>
+SSM_INLINE Floats alternate(Floats even, Floats odd, std::integer_sequence<int, I...>) {
+  return __builtin_shufflevector(even, odd, (First + I / 2 + I % 2 * kLanes)...);
+}
+
+template <int Distance, int... I>
+SSM_INLINE float fold(Floats x, std::integer_sequence<int, I...> lanes) {
+  x += __builtin_shufflevector(x, x, (I ^ Distance)...);
+  if constexpr (Distance > 1) return fold<Distance / 2>(x, lanes);
+  return x[0];
+}
+
+}  // namespace detail
+
+// Entries First, First + 2, ... of the 2·kLanes values in `low` and `high`.
+template <int First>
+SSM_INLINE Floats every_other(Floats low, Floats high) {
+  return detail::every_other<First>(low, high, detail::kEachLane);
+}
+
+// The low (0) or high (1) half of even[0], odd[0], even[1], odd[1], ...
+template <int Half>
+SSM_INLINE Floats alternate(Floats even, Floats odd) {
+  return detail::alternate<Half * kLanes / 2>(even, odd, detail::kEachLane);
+}
+
+SSM_INLINE float sum_lanes(Floats x) { return detail::fold<kLanes / 2>(x, detail::kEachLane); }
+
+}  // namespace ssm

@@ -1,0 +1,94 @@
+// What every CPU kernel needs from the system: threads, the floating-point mode and cheap fresh memory.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <exception>
+
+#ifndef _OPENMP
+#include <future>
+#include <vector>
+#endif
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+
+#define SSM_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace ssm {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// A decaying state passes through subnormal numbers, which many x86 cores handle a hundred times slower.
+class FlushSubnormals {
+#ifdef __SSE__
+  const unsigned saved_ = _mm_getcsr();
+
+ public:
+  FlushSubnormals() { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(saved_); }
+#endif
+};
+
+// How many of `available` threads repay their start on `elements` units of a few nanoseconds or less.
+inline int64_t useful_threads(int64_t available, int64_t elements) {
+#ifdef _OPENMP
+  constexpr int64_t kElementsPerThread = 4096;  // torch's pool is already awake
+#else
+  constexpr int64_t kElementsPerThread = 131072;
+#endif
+  return std::clamp<int64_t>(elements / kElementsPerThread, 1, available);
+}
+
+// Runs body(task) for each task below `tasks`. The body must not throw, and its result must not depend on
+// which thread runs it.
+template <class Body>
+void parallel_for(int64_t threads, int64_t tasks, const Body& body) {
+  threads = std::min(threads, tasks);
+  // Runs of neighbouring tasks keep memory traffic sequential; several runs a thread even out the load.
+  const int64_t run = std::max<int64_t>(1, tasks / std::max<int64_t>(1, 4 * threads));
+  std::atomic<int64_t> next{0};
+  const auto work = [&] {
+    [[maybe_unused]] const FlushSubnormals flush;
+    for (int64_t first; (first = next.fetch_add(run, std::memory_order_relaxed)) < tasks;) {
+      for (int64_t task = first; task < std::min(first + run, tasks); ++task) body(task);
+    }
+  };
+  // Also keeps a forked data-loader worker, which has one thread, out of its parent's dead OpenMP pool.
+  if (threads <= 1) return work();
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+  work();
+#else
+  std::vector<std::future<void>> helpers;
+  for (int64_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
+  work();
+#endif
+}
+
+// A large tensor arrives as unmapped memory, and faulting it in 4 KB at a time takes longer than the scan.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < int64_t{2 * kHugePage}) return;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
+  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+// The status of an exported function: 0, or 1 if memory or threads ran out. No exception may cross into Python.
+template <class Body>
+int status_of(const Body& body) {
+  try {
+    body();
+    return 0;
+  } catch (const std::exception&) {
+    return 1;
+  }
+}
+
+}  // namespace ssm

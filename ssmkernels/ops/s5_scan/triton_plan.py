@@ -1,0 +1,77 @@
+"""The launch table of the S5 kernels: how a problem is divided among programs and threads."""
+
+import dataclasses
+from typing import NamedTuple
+
+from triton import cdiv, next_power_of_2
+
+from ssmkernels.ops.s5_scan.problem import BACKWARD, FORWARD, count_scans
+
+SEGMENT_STEPS = 8
+
+
+class Tiling(NamedTuple):
+    """A tile of rows × modes threads. `modes` is at least SEGMENT_STEPS and at most a warp."""
+
+    rows: int
+    modes: int
+    prefetch: bool = True
+    registers: int | None = None
+
+
+def choose_tiling(sequences: int, state: int, backward: bool) -> Tiling:
+    """The tile for `sequences` = batch·groups·state scans. The length has no say, so none brings a compilation."""
+    return Tiling(16, 8)
+
+
+def count_spans(programs: int, tiles: int, tiling: Tiling) -> int:
+    """Among how many programs to share each sequence of `tiles` tiles."""
+    warps = programs * tiling.rows * tiling.modes // 32
+    if warps >= 512 or tiles < 4:
+        return 1
+    return min(tiles, 2048 // warps, 64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """All that a kernel is compiled for, apart from its tensors' dtypes and presence."""
+
+    groups: int
+    state: int
+    directions: tuple[int, ...]
+    bilinear: bool
+    scaled: bool
+    dense_x: bool
+    dense_d_out: bool
+    rows: int
+    modes: int
+    prefetch: bool
+    steps: int = SEGMENT_STEPS
+
+    @property
+    def scans(self) -> int:
+        return count_scans(self.groups, self.directions)
+
+    @property
+    def blocks(self) -> int:
+        return cdiv(self.state, self.modes)
+
+    @property
+    def first_way(self) -> int:
+        """0 if any group runs forward, else 1."""
+        return int(not any(direction & FORWARD for direction in self.directions))
+
+    @property
+    def last_way(self) -> int:
+        """1 if any group runs backward, else 0."""
+        return int(any(direction & BACKWARD for direction in self.directions))
+
+    def direction(self, member: int) -> int:
+        return self.directions[member]
+
+    def scans_before(self, member: int) -> int:
+        return sum(direction.bit_count() for direction in self.directions[:member])
+
+    def order(self, descending: int) -> tuple[int, int, int]:
+        """The `range` of a segment's steps in walking order."""
+        return (self.steps - 1, -1, -1) if descending else (0, self.steps, 1)

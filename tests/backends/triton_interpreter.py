@@ -1,0 +1,77 @@
+"""Makes Triton's interpreter fast enough for the tests, and closer to a GPU. Tried on Triton 3.6 and 3.9."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def install():
+    _allow_tensors_as_indices()
+    interpreter.ScanOps.generic_scan = _scan_by_doubling
+    interpreter.InterpreterBuilder.create_fma = _fma_with_one_rounding
+    interpreter.InterpretedFunction.__call__ = _call_device_function
+    _round_to_nearest_bfloat16()
+    _type_comparisons_as_masks()
+
+
+def _allow_tensors_as_indices():
+    """Triton 3.6 cannot run `range(n)` on a run-time bound under NumPy 2.4."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_index
+
+
+def _scan_by_doubling(self, operands):
+    """Combine as a tree, as a GPU does. The stock left fold is slow, and hides a rule that is not associative."""
+    arrays = [np.moveaxis(operand.handle.data, self.axis, 0).copy() for operand in operands]
+    dtypes = [operand.dtype for operand in operands]
+    distance = 1
+    while distance < len(arrays[0]):
+        earlier = map(self.to_tensor, [np.roll(array, distance, 0) for array in arrays], dtypes)
+        combined = self.combine_fn.fn(*earlier, *map(self.to_tensor, [array.copy() for array in arrays], dtypes))
+        for array, value in zip(arrays, combined if isinstance(combined, tuple) else [combined], strict=True):
+            array[distance:] = value.handle.data[distance:]
+        distance *= 2
+    return list(map(self.to_tensor, [np.moveaxis(array, 0, self.axis).copy() for array in arrays], dtypes))
+
+
+def _fma_with_one_rounding(self, x, y, z):
+    exact = x.data.astype(np.float64) * y.data + z.data
+    return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+
+def _call_device_function(self, *args, **kwargs):
+    """The stock call patches all of `triton.language` again each time, which takes most of a kernel's run."""
+    if not self.fn.__module__.startswith("ssmkernels"):
+        interpreter._patch_lang(self.fn)
+    with np.errstate(all="ignore"):  # A GPU overflows in silence, and kernels discard such values by `where`.
+        return self.rewrite()(*args, **kwargs)
+
+
+def _round_to_nearest_bfloat16():
+    """The stock conversion truncates."""
+    cast = interpreter.InterpreterBuilder.cast_impl
+
+    def cast_with_rounding(self, source, target):
+        if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
+            return cast(self, source, target)
+        rounded = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(rounded, tl.bfloat16)
+
+    interpreter.InterpreterBuilder.cast_impl = cast_with_rounding
+
+
+def _type_comparisons_as_masks():
+    """A comparison keeps its operands' type, so a scalar one stops being a mask when it is broadcast."""
+    apply = interpreter.InterpreterBuilder.binary_op
+
+    def apply_and_type(self, *arguments):
+        result = apply(self, *arguments)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    interpreter.InterpreterBuilder.binary_op = apply_and_type
