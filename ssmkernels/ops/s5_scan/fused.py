@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +17,7 @@ _PROBLEM_SCHEMA = (
     "Tensor x, Tensor Lambda, Tensor step, Tensor? step_scale, Tensor? initial_state, Tensor? seq_idx, "
     "int[] directions, bool bilinear"
 )
+_DENSE = torch.contiguous_format
 _FIELDS = len(Problem._fields)
 _TENSOR_FIELDS = Problem._fields.index("directions")
 
@@ -25,9 +27,29 @@ def scan(problem: Problem, backend: str, return_last_state: bool) -> tuple[Tenso
     train = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in problem[:_TENSOR_FIELDS]
     )
-    run = _forward_operator if operators.is_traced(problem.x) else _EagerScan.apply
-    out, last_state, _ = run(*problem, backend, return_last_state, train)
+    if operators.is_traced(problem.x):
+        out, last_state, _ = _forward_operator(*problem, backend, return_last_state, train)
+    else:
+        tensors, options = map(_in_memory, problem[:_TENSOR_FIELDS]), problem[_TENSOR_FIELDS:]
+        out, last_state, _ = _EagerScan.apply(*tensors, *options, backend, return_last_state, train)
     return out, last_state
+
+
+def _in_memory(tensor: Tensor | None) -> Tensor | None:
+    """Write out what torch keeps as a flag, as its dispatcher would: a negation, or zeros with no memory."""
+    if tensor is not None and (tensor.is_neg() or tensor._is_zerotensor()):
+        return tensor.clone()
+    return tensor
+
+
+def _on_any_strides(run: Callable[..., Any]) -> Callable[..., Any]:
+    """An exported program has no copy where its example was contiguous, yet it accepts other strides."""
+
+    def run_dense(x: Tensor, *arguments: Any) -> Any:
+        small, rest = arguments[: _TENSOR_FIELDS - 1], arguments[_TENSOR_FIELDS - 1 :]
+        return run(x, *[None if tensor is None else tensor.contiguous() for tensor in small], *rest)
+
+    return run_dense
 
 
 @functools.cache
@@ -49,13 +71,9 @@ def _allocate_outputs(problem: Problem, backend: str, return_last_state: bool, t
 
 
 def _allocate_gradients(problem: Problem) -> Gradients:
-    x, Lambda, step, step_scale, initial_state = problem[:5]
-    return Gradients(
-        x.new_empty(x.shape),
-        torch.empty_like(Lambda),
-        torch.empty_like(step),
-        None if step_scale is None else torch.empty_like(step_scale),
-        None if initial_state is None else torch.empty_like(initial_state),
+    inputs = problem[: len(Gradients._fields)]
+    return Gradients._make(
+        [None if tensor is None else torch.empty_like(tensor, memory_format=_DENSE) for tensor in inputs]
     )
 
 
@@ -78,11 +96,11 @@ def _backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     return tuple(gradients)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...], eager: bool = False) -> None:
     out, _, checkpoints = output
     ctx.save_for_backward(*inputs[:_TENSOR_FIELDS], checkpoints)
     ctx.options = inputs[_TENSOR_FIELDS : _FIELDS + 1]
-    ctx.out_shape = out.shape
+    ctx.out_shape, ctx.eager = out.shape, eager
     ctx.set_materialize_grads(False)
     if checkpoints is not None:
         ctx.mark_non_differentiable(checkpoints)
@@ -93,8 +111,12 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_last_state: Tensor | None, 
     *tensors, checkpoints = ctx.saved_tensors
     if d_out is None:
         d_out = tensors[0].new_zeros(()).expand(ctx.out_shape)
-    run = _backward_operator if operators.is_traced(d_out) else _backward
-    return *run(*tensors, *ctx.options, checkpoints, d_out, d_last_state), *[None] * 6
+    incoming: Any = (d_out, d_last_state)
+    if operators.is_traced(d_out) or not ctx.eager:
+        run = _backward_operator
+    else:
+        run, incoming = _backward, map(_in_memory, incoming)
+    return *run(*tensors, *ctx.options, checkpoints, *incoming), *[None] * 6
 
 
 class _EagerScan(torch.autograd.Function):
@@ -102,7 +124,7 @@ class _EagerScan(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
         # A separate setup_context would make every call bind its arguments through `inspect`.
         output = _forward(*arguments)
-        _save(ctx, arguments, output)
+        _save(ctx, arguments, output, eager=True)
         return output
 
     backward = staticmethod(_differentiate)  # type: ignore[assignment]
@@ -111,14 +133,14 @@ class _EagerScan(torch.autograd.Function):
 _forward_operator = operators.define(
     "s5_scan_forward",
     f"({_PROBLEM_SCHEMA}, str backend, bool return_last_state, bool train) -> (Tensor, Tensor?, Tensor?)",
-    _forward,
+    _on_any_strides(_forward),
     lambda *arguments: tuple(_allocate_outputs(Problem(*arguments[:_FIELDS]), *arguments[_FIELDS:])),
 )
 _backward_operator = operators.define(
     "s5_scan_backward",
     f"({_PROBLEM_SCHEMA}, str backend, Tensor? checkpoints, Tensor d_out, Tensor? d_last_state)"
     " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
-    _backward,
+    _on_any_strides(_backward),
     lambda *arguments: tuple(_allocate_gradients(Problem(*arguments[:_FIELDS]))),
 )
 torch.library.register_autograd("ssmkernels::s5_scan_forward", _differentiate, setup_context=_save)

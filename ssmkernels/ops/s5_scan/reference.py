@@ -49,13 +49,18 @@ def scan(problem: Problem) -> tuple[Tensor, Tensor]:
     # An empty sequence still has to depend on its inputs, so that they get zero gradients.
     out = orient(torch.stack(states[1:], dim=1)) if length else drive
     return (
-        torch.view_as_real(out).reshape(batch, length, *shape).to(problem.x.dtype),
-        torch.view_as_real(states[-1].clone()).reshape(batch, *shape),
+        _pairs(out).reshape(batch, length, *shape).to(problem.x.dtype),
+        _pairs(states[-1]).reshape(batch, *shape),
     )
 
 
 def _complex(pairs: Tensor) -> Tensor:
     return torch.complex(pairs[..., 0], pairs[..., 1])
+
+
+def _pairs(numbers: Tensor) -> Tensor:
+    # Not view_as_real, whose backward refuses a gradient that starts at an odd offset.
+    return torch.stack([numbers.real, numbers.imag], dim=-1)
 
 
 def _discretize(Lambda: Tensor, delta: Tensor, bilinear: bool) -> tuple[Tensor, Tensor]:
