@@ -1,0 +1,51 @@
+"""Guarantee 8: an error names the argument, what it was and what was expected."""
+
+import re
+
+import pytest
+import torch
+
+from tests.contract.cases import all_cases, main_cases, over
+
+# How to spoil a tensor, and the words that must then describe it.
+FAULTS = {
+    "not_a_tensor": (lambda tensor: [1.0], "list"),
+    "dtype": (lambda tensor: torch.zeros_like(tensor, dtype=torch.bool), "torch.bool"),
+    "sparse": (lambda tensor: tensor.to_sparse(), "sparse"),
+    "rank": (lambda tensor: tensor[None, None, None], "(1, 1, 1"),
+}
+
+
+def assert_refused(case, inputs, name, was):
+    with pytest.raises((TypeError, ValueError), match=rf"^{name} .*{re.escape(was)}.*expected"):
+        case.bind()(**inputs)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@over(main_cases())
+def test_wrong_kind_of_argument(case, fault, backend):
+    spoil, was = FAULTS[fault]
+    inputs = case.inputs(backend)
+    for name, tensor in inputs.items():
+        assert_refused(case, inputs | {name: spoil(tensor)}, name, was)
+
+
+@over(all_cases(states=True, packed=True))
+def test_each_axis_of_each_argument_is_checked(case, backend):
+    inputs = case.inputs(backend)
+    # The main input sets the sizes that the others must have.
+    for name in inputs.keys() - {case.main_input}:
+        for dim, size in enumerate(inputs[name].shape):
+            # A size of 1 would broadcast in the reference, and send a kernel out of bounds.
+            for wrong in {1, size + 1} - {size}:
+                shape = (*inputs[name].shape[:dim], wrong, *inputs[name].shape[dim + 1 :])
+                assert_refused(case, inputs | {name: inputs[name].new_zeros(shape)}, name, str(shape))
+
+
+@over(main_cases())
+def test_argument_on_another_device(case, backend):
+    inputs = case.inputs(backend)
+    elsewhere = "meta" if backend.device.type == "cpu" else "cpu"
+    for name in inputs.keys() - {case.main_input}:
+        with pytest.raises(ValueError, match=f"^{name} .*{elsewhere}.*expected.*{backend.device}"):
+            case.bind()(**inputs | {name: inputs[name].to(elsewhere)})
