@@ -183,7 +183,8 @@ def _scan_together(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list
         torch.stack([branch.step_predictor(u) for branch, u in zip(branches, tokens, strict=True)], dim=2),
         direction=[core.direction for core in cores],
     ).split([1 + core.bidir for core in cores], dim=2)
-    return [core.read_out(h, u) for core, h, u in zip(cores, states, tokens, strict=True)]
+    # oneDNN's weight gradient is hundreds of times slower on rows with gaps between them.
+    return [core.read_out(h.contiguous(), u) for core, h, u in zip(cores, states, tokens, strict=True)]
 
 
 def _attend(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list[Tensor]:
