@@ -188,8 +188,9 @@ def _scan_together(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list
 
 
 def _attend(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list[Tensor]:
+    # Asking for the weights keeps torch off its fused GPU attention, whose backward is not repeatable.
     return [
-        branch.attention(u, u, u, need_weights=False)[0] for branch, u in zip(branches, tokens, strict=True)
+        branch.attention(u, u, u, need_weights=True)[0] for branch, u in zip(branches, tokens, strict=True)
     ]
 
 
