@@ -1,13 +1,14 @@
 """The S5 layer, with the constructor, calls and `state_dict` of s5-pytorch."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ssmkernels.nn import s5_init
 from ssmkernels.nn.linear import linear
-from ssmkernels.ops.checks import FLOATS, check_choice, check_tensor
+from ssmkernels.ops.checks import FLOATS, FLOATS_OR_COMPLEX, check_choice, check_shape, check_tensor
 from ssmkernels.ops.s5_scan import s5_scan
 
 
@@ -17,6 +18,9 @@ class S5(nn.Module):
         Δ[t] = step_scale[t] · exp(log_step)
         h[t] = exp(Δ[t] Λ) · h[t-1] + (exp(Δ[t] Λ) - 1) / Λ · (B u[t])
         y[t] = Re(C h[t]) + D · u[t]
+
+    Casting the layer to a real dtype keeps Λ and C complex. They and log_step stay in single precision
+    when the rest becomes half.
 
     Args:
         width: features of the input and the output.
@@ -42,14 +46,22 @@ class S5(nn.Module):
         bcInit: str | None = None,
     ) -> None:
         super().__init__()
-        for name, value, plain in (("factor_rank", factor_rank, None), ("liquid", liquid, False), ("degree", degree, 1)):
+        for name, value, plain in (
+            ("factor_rank", factor_rank, None),
+            ("liquid", liquid, False),
+            ("degree", degree, 1),
+        ):
             if value != plain:
                 raise NotImplementedError(f"{name} is {value!r}; ssmkernels' S5 supports only {name}={plain}")
         state_width = state_width or width
         if min(width, state_width) < 1:
-            raise ValueError(f"width and state_width are {width} and {state_width}; expected positive numbers")
+            raise ValueError(
+                f"width and state_width are {width} and {state_width}; expected positive numbers"
+            )
         if block_count < 1 or state_width % block_count:
-            raise ValueError(f"block_count is {block_count}; expected a divisor of state_width, {state_width}")
+            raise ValueError(
+                f"block_count is {block_count}; expected a divisor of state_width, {state_width}"
+            )
         if not 0 < dt_min <= dt_max:
             raise ValueError(f"dt_min and dt_max are {dt_min} and {dt_max}; expected 0 < dt_min <= dt_max")
         bcInit = bcInit or "dense"
@@ -66,14 +78,16 @@ class S5(nn.Module):
         *,
         seq_idx: Tensor | None = None,
     ) -> Any:
-        """Map `signal` (batch, length, width) to the same shape; with `return_state`, also give the last state.
+        """Map `signal` (batch, length, width) to the same shape. `return_state` adds the last state.
 
         `step_scale` is a number, (batch,) or (batch, length). `state` is complex (batch, state_width), the
         state before the first token. The state restarts wherever `seq_idx` (batch, length) changes.
         """
         check_tensor("signal", signal, FLOATS)
         if signal.ndim != 3 or signal.shape[-1] != self.width:
-            raise ValueError(f"signal has shape {tuple(signal.shape)}; expected (batch, length, {self.width})")
+            raise ValueError(
+                f"signal has shape {tuple(signal.shape)}; expected (batch, length, {self.width})"
+            )
         return self.seq(signal, step_scale, state, return_state, seq_idx)
 
     def initial_state(self, batch_size: int | None = None) -> Tensor:
@@ -81,7 +95,9 @@ class S5(nn.Module):
         Lambda = self.seq.Lambda
         return Lambda.new_zeros(Lambda.shape if batch_size is None else (batch_size, *Lambda.shape))
 
-    def step(self, signal: Tensor, state: Tensor | None, step_scale: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+    def step(
+        self, signal: Tensor, state: Tensor | None, step_scale: Tensor | float = 1.0
+    ) -> tuple[Tensor, Tensor]:
         """Advance by one token, `signal` (batch, width). Returns its output and the new state."""
         if signal.ndim != 2:
             raise ValueError(f"signal has shape {tuple(signal.shape)}; expected (batch, {self.width})")
@@ -93,7 +109,13 @@ class S5Core(nn.Module):
     """The layer's parameters and its three stages. A model may call the stages itself, to share one scan."""
 
     def __init__(
-        self, width: int, state: int, block_count: int, step_range: tuple[float, float], bidir: bool, scheme: str
+        self,
+        width: int,
+        state: int,
+        block_count: int,
+        step_range: tuple[float, float],
+        bidir: bool,
+        scheme: str,
     ) -> None:
         super().__init__()
         self.bidir = bidir
@@ -101,19 +123,29 @@ class S5Core(nn.Module):
         values, vectors = s5_init.hippo_modes(state, block_count)
         self.Lambda = nn.Parameter(values)
         self.B = nn.Parameter(s5_init.input_matrix(vectors, width))
-        self.C = nn.Parameter(torch.cat([s5_init.output_matrix(vectors, width, scheme) for _ in range(1 + bidir)], 1))
+        self.C = nn.Parameter(
+            torch.cat([s5_init.output_matrix(vectors, width, scheme) for _ in range(1 + bidir)], 1)
+        )
         self.D = nn.Parameter(torch.rand(width))
         self.log_step = nn.Parameter(s5_init.log_steps(state, *step_range))
 
     def project(self, signal: Tensor) -> Tensor:
         """B·u by one real product: (..., width) to (..., state, 2)."""
-        return linear(signal, self.B.transpose(1, 2).flatten(0, 1)).unflatten(-1, (-1, 2))
+        x = linear(signal, self.B.transpose(1, 2).flatten(0, 1)).unflatten(-1, (-1, 2))
+        # The scan's states take this dtype, and they can pass float16's range where the output does not.
+        return x.float() if x.dtype == torch.float16 else x
 
     def read_out(self, states: Tensor, signal: Tensor) -> Tensor:
         """Re(C·h) + D·u by one real product, for `states` (batch, length, [directions], state, 2)."""
         real, imaginary = torch.view_as_real(self.C).unbind(-1)
-        weight = torch.stack([real, -imaginary], dim=-1).flatten(1).to(self.D.dtype)
-        out = linear(states.flatten(2), weight)
+        weight = torch.stack([real, -imaginary], dim=-1).flatten(1).to(states.dtype)
+        device = states.device.type
+        if states.is_meta or not torch.is_autocast_enabled(device):
+            out = linear(states.flatten(2), weight).to(self.D.dtype)
+        else:
+            dtype = torch.get_autocast_dtype(device)
+            with torch.autocast(device, enabled=False):  # It would undo the widening in `project`.
+                out = linear(states.flatten(2), weight).to(dtype)
         return torch.addcmul(out, self.D.to(out.dtype), signal.to(out.dtype))
 
     def forward(
@@ -126,6 +158,10 @@ class S5Core(nn.Module):
     ) -> Any:
         if self.bidir and (state is not None or return_state):
             raise ValueError("bidir is True; a layer that reads ahead cannot take or return a state")
+        if state is not None:
+            check_tensor("state", state, FLOATS_OR_COMPLEX, signal.device)
+            check_shape("state", state, (signal.shape[0], *self.Lambda.shape))
+            state = state.to(self.Lambda.dtype)
         result = s5_scan(
             self.project(signal),
             self.Lambda,
@@ -144,5 +180,23 @@ class S5Core(nn.Module):
         self, signal: Tensor, prev_state: Tensor, step_scale: Tensor | float = 1.0
     ) -> tuple[Tensor, Tensor]:
         """One token with no batch axis: `signal` (width,) and `prev_state` (state_width,)."""
-        out, state = self.forward(signal[None, None], step_scale, prev_state[None].to(self.Lambda.dtype), True)
+        out, state = self.forward(signal[None, None], step_scale, prev_state[None], True)
         return out[0, 0], state[0]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every cast and move comes through here. torch's `.to(dtype)` would drop the imaginary parts."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            if tensor.is_complex():
+                return torch.view_as_complex(_at_least_single(fn, torch.view_as_real(tensor.data)))
+            # A step rounded to half precision would turn the fast modes by whole radians.
+            if tensor is self.log_step or tensor is self.log_step.grad:
+                return _at_least_single(fn, tensor)
+            return fn(tensor)
+
+        return super()._apply(convert, recurse)
+
+
+def _at_least_single(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    converted = convert(tensor)
+    return converted if converted.itemsize >= 4 else tensor.to(converted.device, torch.float32)
