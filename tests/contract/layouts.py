@@ -5,7 +5,7 @@ import mmap
 
 import torch
 
-from tests.contract.running import is_differentiable
+from tests.contract.running import differentiate, is_differentiable, random_gradient
 
 
 def _poison(tensor, shape):
@@ -73,5 +73,18 @@ def far_apart(tensor, dim):
     return spread.copy_(slices).movedim(0, dim)
 
 
+COMMON = [time_last, every_other, misaligned]
+RARE = [time_first, axes_reversed, sliced, lazily_signed]
+
+
 def laid_out(case, tensors, layout):
     return {name: layout(tensor, case.axes(name)) for name, tensor in tensors.items()}
+
+
+def run_in_layout(case, backend, layout, drawn=None):
+    """Forward and backward, with every argument and incoming gradient in `layout`."""
+    return differentiate(
+        case.bind(),
+        laid_out(case, case.inputs(backend, drawn), layout),
+        lambda name, output: layout(random_gradient(name, output), case.axes(name)),
+    )

@@ -5,28 +5,18 @@ import torch
 
 from tests.contract import layouts
 from tests.contract.cases import cases_for_each_axis, main_cases, over
+from tests.contract.layouts import run_in_layout
 from tests.contract.running import differentiate, draw_gradient, random_gradient
 from tests.contract.tolerance import Expectation, assert_same_bits, expect
 
-STRIDED = [layouts.time_last, layouts.every_other, layouts.misaligned]
-RARER = [layouts.time_first, layouts.axes_reversed, layouts.sliced, layouts.lazily_signed]
 
-
-def run_in_layout(case, backend, layout, drawn=None):
-    return differentiate(
-        case.bind(),
-        layouts.laid_out(case, case.inputs(backend, drawn), layout),
-        lambda name, output: layout(random_gradient(name, output), case.axes(name)),
-    )
-
-
-@pytest.mark.parametrize("layout", STRIDED + RARER)
+@pytest.mark.parametrize("layout", layouts.COMMON + layouts.RARE)
 @over(case.widened(17) for case in main_cases())
 def test_layouts(case, layout, backend):
     expect(case).check(run_in_layout(case, backend, layout))
 
 
-@pytest.mark.parametrize("layout", STRIDED)
+@pytest.mark.parametrize("layout", layouts.COMMON)
 @over(case.widened(17) for case in main_cases(precision="bfloat16"))
 def test_layouts_in_half_precision(case, layout, fused_backend):
     expect(case).check(run_in_layout(case, fused_backend, layout))
