@@ -16,7 +16,9 @@ def make_accelerator(device: str, trackers: Sequence[str], log_folder: Path) -> 
     for name in trackers:
         if name not in installed:
             raise ValueError(f"the tracker {name!r} is unknown or not installed; found {installed or 'none'}")
-    return Accelerator(cpu=not _select_cuda(device), log_with=list(trackers), project_dir=str(log_folder))
+    return Accelerator(
+        cpu=not _select_cuda(device), log_with=list(trackers) or None, project_dir=str(log_folder)
+    )
 
 
 def _select_cuda(device: str) -> bool:

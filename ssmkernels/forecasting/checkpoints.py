@@ -107,7 +107,7 @@ def load_checkpoint(folder: str | Path) -> Checkpoint:
             raise ValueError(f"{WEIGHTS} is damaged or belongs to another checkpoint")
         scaler = Scaler(description["columns"], description["scaler"]["mean"], description["scaler"]["scale"])
         return Checkpoint(
-            description["model"], model, scaler, description["time_column"], description["training"]
+            description["model"], model, scaler, description["time_column"], description.get("training", {})
         )
     except KeyError as error:
         raise ValueError(f"cannot load the checkpoint in {folder}: {CONFIG} lacks {error}") from error

@@ -59,7 +59,7 @@ class TrainingStep:
         self._optimizer = torch.optim.Adam(
             [self._real_views.get(parameter, parameter) for parameter in self._parameters],
             # A graph would freeze a number, but it reads a tensor at every replay.
-            lr=torch.tensor(recipe.learning_rate, device=device),
+            lr=torch.tensor(recipe.learning_rate, dtype=torch.float32, device=device),
             fused=True,
         )
         self._objective = Objective(model, recipe.loss)

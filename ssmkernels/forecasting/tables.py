@@ -60,6 +60,7 @@ def _read_cells(path: Path) -> pd.DataFrame:
         cells = pd.read_csv(
             file,
             names=range(len(names)),
+            usecols=range(len(names)),  # An empty row may have any number of commas.
             skiprows=header_line,
             skip_blank_lines=False,
             skipinitialspace=True,

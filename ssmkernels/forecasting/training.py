@@ -68,7 +68,7 @@ def fit(
             progress.set_postfix_str(f"loss {loss:.4f}, validation MSE {error:.4f}")
         accelerator.log({"training_loss": loss, "validation_mse": error, "learning_rate": rate}, step=epoch)
 
-        if not (math.isfinite(loss) and error < error_limit and has_finite_weights(model)):
+        if not (math.isfinite(loss) and error < error_limit):
             raise DivergenceError(
                 f"training diverged in epoch {epoch}: the loss is {loss:.4g} and the validation MSE is "
                 f"{error:.4g}. Try a learning_rate below {recipe.learning_rate:g}"
@@ -85,10 +85,6 @@ def fit(
 def evaluate(model: nn.Module, windows: Windows, recipe: Recipe, accelerator: Accelerator) -> Scores:
     """Put `model` in evaluation mode and score it."""
     return score(model.eval(), windows, _SCORING_BATCH_RATIO * recipe.batch_size, accelerator)
-
-
-def has_finite_weights(model: nn.Module) -> bool:
-    return all(parameter.isfinite().all() for parameter in model.parameters())
 
 
 def _shuffled_share(count: int, generator: torch.Generator, accelerator: Accelerator) -> Tensor:

@@ -49,6 +49,7 @@ def golden_model(dtype, **settings):
     weights = {
         name: tensor.to(dtype.to_complex() if tensor.is_complex() else dtype)
         for name, tensor in golden_by_our_names("param.").items()
+        if name in model.state_dict()
     }
     model.load_state_dict(weights, assign=True)
     return model
@@ -90,3 +91,27 @@ def test_each_term_of_the_auxiliary_loss(key, reconstruction, orthogonality):
     )
     _, auxiliary = model.forecast_with_auxiliary_loss(GOLDEN["input"])
     assert relative_error(auxiliary, GOLDEN[key]) < 1e-12
+
+
+def golden_head(components):
+    """The forecast from three components, by the paper's equations and the golden weights."""
+    weights = golden_by_our_names("param.")
+    hidden = F.linear(torch.cat(components, -1), weights["head.first.weight"], weights["head.first.bias"])
+    hidden = F.gelu(F.layer_norm(hidden, (16,), weights["head.norm.weight"], weights["head.norm.bias"]))
+    forecast = F.linear(hidden, weights["head.second.weight"], weights["head.second.bias"]).mT
+    variance, mean = torch.var_mean(GOLDEN["input"], dim=1, correction=0, keepdim=True)
+    return forecast * (variance + 1e-5).sqrt() + mean
+
+
+@pytest.mark.parametrize(
+    ("switches", "components"),
+    [
+        ({"use_adl": False}, ["mid.trend.Z", "mid.seasonal.Z", "mid.residual.Z"]),
+        ({"use_gcrm": False}, ["mid.trend.G", "mid.seasonal.G", "mid.residual.G"]),
+        ({"use_gcrm": False, "use_gt_ssm": False}, ["mid.E"] * 3),
+    ],
+    ids=["without ADL", "without GCRM", "without GCRM and GT-SSM"],
+)
+def test_an_ablation_feeds_the_head_from_the_stage_before(switches, components):
+    forecast = golden_model(torch.float64, **switches)(GOLDEN["input"])
+    assert relative_error(forecast, golden_head([GOLDEN[key] for key in components])) < 1e-12

@@ -1,0 +1,165 @@
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ssmkernels.models import DecompSSM, decompssm
+from ssmkernels.models.recipes import configure
+
+SMALL = {"lookback": 24, "horizon": 6, "variates": 5, "width": 16, "state": 8, "dropout": 0.0}
+VARIANTS = [{}, {"use_adl": False}, {"use_gcrm": False}, {"use_gt_ssm": False}, {"mixer": "attention"}]
+
+
+def make_model(preset="default", **settings):
+    return DecompSSM(configure("decompssm", preset, **{**SMALL, **settings})[0])
+
+
+def wave(length):
+    return torch.sin(2 * math.pi * torch.arange(length) / 24)[None, :, None].repeat(1, 1, 5)
+
+
+def backward(model, history):
+    forecast, auxiliary = model.forecast_with_auxiliary_loss(history)
+    (forecast.square().mean() + auxiliary).backward()
+    return forecast, auxiliary
+
+
+def assert_finite_gradients(model):
+    for name, parameter in model.named_parameters():
+        assert parameter.grad is not None and parameter.grad.isfinite().all(), name
+
+
+def record_scans(monkeypatch):
+    """The list that receives the step scale of every launch."""
+    scales, scan = [], decompssm.s5_scan
+
+    def recording(x, Lambda, step, step_scale, **options):
+        scales.append(step_scale.detach())
+        return scan(x, Lambda, step, step_scale, **options)
+
+    monkeypatch.setattr(decompssm, "s5_scan", recording)
+    return scales
+
+
+@pytest.mark.parametrize(("variates", "expected"), [(21, 2_440_164), (321, 2_900_964)])
+def test_authors_preset_has_the_parameter_count_of_their_code(variates, expected):
+    model = DecompSSM(configure("decompssm", "authors", lookback=96, horizon=96, variates=variates)[0])
+    assert sum(p.numel() * (1 + p.is_complex()) for p in model.parameters()) == expected
+
+
+@pytest.mark.parametrize(("preset", "slowest_first"), [("default", True), ("authors", False)])
+def test_order_of_the_branches_steps(preset, slowest_first):
+    branches = make_model(preset).branches
+    ordered = [branches.trend, branches.seasonal, branches.residual][:: 1 if slowest_first else -1]
+    for branch, smallest in zip(ordered, (1e-4, 1e-3, 1e-2), strict=True):
+        steps = branch.s5.seq.log_step.exp()
+        assert smallest <= steps.min() and steps.max() <= 10 * smallest
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "bfloat16"])
+def test_default_step_varies_with_the_input(monkeypatch, autocast):
+    scales = record_scans(monkeypatch)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        make_model()(torch.randn(32, 24, 5))
+    (scale,) = scales  # One launch serves all three branches.
+    assert scale.std(dim=0).min() > 1e-5
+
+
+def test_authors_step_starts_constant(monkeypatch):
+    scales = record_scans(monkeypatch)
+    make_model("authors")(torch.randn(32, 24, 5))
+    assert scales[0].std(dim=0).max() < 1e-7
+
+
+def test_step_predictor_equals_its_two_layers_including_the_clips():
+    predictor = make_model().branches.trend.step_predictor
+    torch.nn.init.normal_(predictor.second.weight, std=5)
+    tokens = torch.randn(64, 5, 16)
+    logit = predictor.second(predictor.first(tokens))[..., 0]
+    assert logit.min() < -5 and logit.max() > 5
+    torch.testing.assert_close(predictor(tokens), (F.softplus(logit.clip(-5, 5)) + 0.01).clip(0.01, 2))
+
+
+@pytest.mark.parametrize("settings", VARIANTS, ids=str)
+def test_every_parameter_of_every_variant_is_trained(settings):
+    model = make_model(**settings)
+    forecast, auxiliary = backward(model, torch.randn(3, 24, 5))
+    assert forecast.shape == (3, 6, 5)
+    assert (auxiliary > 0) == model.config.use_adl
+    assert_finite_gradients(model)
+
+
+def test_attention_is_unmasked_self_attention_over_the_variates():
+    branches = make_model(mixer="attention").branches
+    embedded = torch.randn(3, 5, 16)
+    branch = branches.seasonal
+    projected = F.linear(branch.prepare(embedded), branch.attention.in_proj_weight)
+    query, key, value = projected.unflatten(-1, (3, 8, 2)).permute(2, 0, 3, 1, 4)
+    mixed = (query @ key.mT / math.sqrt(2)).softmax(-1) @ value
+    expected = branch.finish(F.linear(mixed.transpose(1, 2).flatten(2), branch.attention.out_proj.weight))
+    torch.testing.assert_close(branches(embedded)[1], expected)
+
+
+@pytest.mark.parametrize("level", [5.0, 0.1, 0.0])
+def test_a_constant_forecasts_itself(level):
+    model = make_model()
+    forecast, _ = backward(model, torch.full((2, 24, 5), level))
+    torch.testing.assert_close(forecast, torch.full((2, 6, 5), level), rtol=1e-6, atol=1e-15)
+    assert_finite_gradients(model)
+
+
+@pytest.mark.parametrize("factor", [1e-8, 1e8])
+def test_a_rescaled_wave_keeps_its_forecasts_shape(factor):
+    model = make_model()
+    forecast, _ = backward(model, factor * wave(24))
+    torch.testing.assert_close(forecast / factor, model(wave(24)))
+    assert_finite_gradients(model)
+
+
+@pytest.mark.parametrize("settings", VARIANTS, ids=str)
+def test_batch_companions_do_not_change_a_forecast(settings):
+    model = make_model(**settings).eval()
+    companions = 1e6 * torch.randn(31, 24, 5)
+    companions[3, 7, 2] = math.nan
+    torch.testing.assert_close(model(torch.cat([wave(24), companions]))[:1], model(wave(24)))
+
+
+def test_bfloat16_autocast_stays_close_to_float32():
+    model, history = make_model(), torch.randn(4, 24, 5)
+    with torch.autocast("cpu", torch.bfloat16):
+        forecast, auxiliary = model.forecast_with_auxiliary_loss(history)
+    (forecast.square().mean() + auxiliary).backward()
+    assert forecast.dtype == auxiliary.dtype == torch.float32
+    expected = model(history)
+    assert (forecast - expected).norm() < 4 * torch.finfo(torch.bfloat16).eps * expected.norm()
+    assert_finite_gradients(model)
+
+
+def test_compiles_to_one_graph_with_the_same_gradients():
+    model, history = make_model(), torch.randn(4, 24, 5)
+
+    def results(function):
+        forecast, auxiliary = function(history)
+        return forecast, torch.autograd.grad(forecast.square().mean() + auxiliary, list(model.parameters()))
+
+    eager = model.forecast_with_auxiliary_loss
+    torch.testing.assert_close(
+        results(torch.compile(eager, fullgraph=True, backend="aot_eager")), results(eager)
+    )
+
+
+@pytest.mark.parametrize("shape", [(2, 23, 5), (2, 24, 1), (24, 5)])
+def test_a_history_of_the_wrong_shape_is_refused(shape):
+    with pytest.raises(ValueError, match=r"expected \(batch, 24, 5\)"):
+        make_model()(torch.zeros(shape))
+
+
+def test_models_and_the_training_step_need_only_torch():
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['accelerate', 'pandas', 'safetensors', 'tqdm']))\n"
+        "import ssmkernels.models.recipes, ssmkernels.forecasting.step"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

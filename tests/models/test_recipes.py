@@ -1,0 +1,55 @@
+import dataclasses
+import math
+
+import pytest
+
+from ssmkernels.models.recipes import configure
+
+SIZES = {"lookback": 96, "horizon": 24, "variates": 3}
+
+
+def test_presets():
+    config, recipe = configure("decompssm", **SIZES)
+    assert (config.width, recipe.learning_rate) == (128, 1e-3)
+    config, recipe = configure("decompssm", "authors", **SIZES)
+    assert (config.width, recipe.epochs, recipe.patience, recipe.batch_size) == (512, 10, 3, 32)
+    assert [recipe.learning_rate_in(epoch) for epoch in (1, 2, 3, 4)] == [1e-4, 1e-4, 5e-5, 2.5e-5]
+
+
+def test_settings_replace_fields_of_the_configuration_and_the_recipe():
+    config, recipe = configure("decompssm", "authors", width=64, trend_steps=[0.1, 1], epochs=2, **SIZES)
+    assert (config.width, config.trend_steps, config.predictor_input) == (64, (0.1, 1), "mean")
+    assert (recipe.epochs, recipe.learning_rate) == (2, 1e-4)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.width = 32
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("width", 0),
+        ("width", 16.0),
+        ("width", True),
+        ("horizon", 0),
+        ("dropout", 1),
+        ("use_gcrm", "false"),
+        ("mixer", "mamba"),
+        ("trend_steps", 0.1),
+        ("trend_steps", (0.1, 0.01)),
+        ("trend_steps", (1e-5, 0.01)),
+        ("seasonal_direction", "backward"),
+        ("auxiliary_weight", -1),
+        ("learning_rate", math.inf),
+        ("learning_rate", 0),
+        ("batch_size", 0),
+        ("loss", "huber"),
+    ],
+)
+def test_a_bad_value_is_named(name, value):
+    with pytest.raises(ValueError, match=f"^{name} is .*; expected"):
+        configure("decompssm", **{**SIZES, name: value})
+
+
+def test_attention_needs_a_width_that_its_heads_divide():
+    with pytest.raises(ValueError, match="width is 20; expected a multiple of 8"):
+        configure("decompssm", mixer="attention", width=20, **SIZES)
