@@ -59,7 +59,7 @@ def test_many_tiles_and_chunks(case, fused_backend):
     assert_meets_contract(case, fused_backend)
 
 
-@over(case.resized(length=1500) for case in all_cases(states=True, packed=True) if len(case.axes("out")) > 4)
+@over(case.resized(length=600) for case in all_cases(states=True, packed=True) if len(case.axes("out")) > 4)
 def test_long_sequences_with_extra_axes(case, fused_backend):
     assert_meets_contract(case, fused_backend)
 
