@@ -59,15 +59,17 @@ def _choose(op: str, device: torch.device, dtype: torch.dtype, forced: str | Non
         return forced
     key = (op, device, dtype)
     if key not in _automatic:
-        _automatic[key] = _fastest(op, device, dtype)
+        _automatic[key], complaint = fastest(op, device, dtype)
+        if complaint:
+            warnings.warn(complaint, stacklevel=4)
     return _automatic[key]
 
 
-def _fastest(op: str, device: torch.device, dtype: torch.dtype) -> str:
+def fastest(op: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str | None]:
+    """The back end that serves such tensors by default, and a warning if a faster one should have."""
     fused = {"cpu": "cpu", "cuda": "triton"}.get(device.type)
     if fused is None or dtype not in KERNEL_DTYPES:
-        return "reference"
+        return "reference", None
     if reason := obstacle(op, fused, device, dtype):
-        warnings.warn(f"{op} is running on its slow reference, not the {fused} kernel: {reason}", stacklevel=5)
-        return "reference"
-    return fused
+        return "reference", f"{op} is running on its slow reference, not the {fused} kernel: {reason}"
+    return fused, None

@@ -45,24 +45,27 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """left @ right + bias through oneDNN, with no gradient."""
+    # Gaps between a weight's rows would select oneDNN's reference loop, which is hundreds of times slower.
+    weight = right.t() if right.is_contiguous() else right.t().contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, weight, None if bias is None else bias.contiguous(), "none", [], "")
 
 
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _onednn(x, weight, bias)
+        return product(x, weight.t(), bias)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        product = F.linear if torch.is_grad_enabled() else _onednn
+        multiply = torch.matmul if torch.is_grad_enabled() else product
         rows, d_rows = x.reshape(-1, x.shape[-1]), d_out.reshape(-1, d_out.shape[-1])
         return (
-            product(d_out, weight.t()) if needs_x else None,
-            product(d_rows.t(), rows.t()) if needs_weight else None,
+            multiply(d_out, weight) if needs_x else None,
+            multiply(d_rows.t(), rows) if needs_weight else None,
             d_rows.sum(0) if needs_bias else None,
         )

@@ -99,7 +99,7 @@ def make_plan(
     form = triton_plan.Form(groups, state, directions, bilinear, scaled, dense_x, dense_d_out, *tiling[:3])
 
     programs = batch * groups * form.blocks
-    tiles = cdiv(length, form.rows * form.steps)
+    tiles = cdiv(length, form.rows * CHECKPOINT_STEPS)
     span_tiles = max(1, cdiv(tiles, triton_plan.count_spans(max(programs, 1), tiles, tiling)))
     spans = max(1, cdiv(tiles, span_tiles))
     sizes = (length, spans, span_tiles * form.rows)

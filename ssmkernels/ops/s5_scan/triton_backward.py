@@ -7,6 +7,7 @@ from ssmkernels.ops import triton_complex as cx
 from ssmkernels.ops.s5_scan import triton_tiles as tiles
 from ssmkernels.ops.s5_scan.triton_forward import SIZES, X_STRIDES
 from ssmkernels.ops.s5_scan.triton_math import slopes
+from ssmkernels.ops.s5_scan.triton_tiles import STEPS
 
 
 @triton.jit(do_not_specialize=(*SIZES, *X_STRIDES, "d_batch", "d_time", "d_scan", "d_mode", "d_part"))
@@ -29,9 +30,9 @@ def s5_backward(
     place = tiles.locate(length, spans, span_segments, FORM)
     mode = tiles.load_mode(Lambda, step, place, FORM)
     inputs = (x, x_batch, x_time, x_group, x_mode, x_part), (d_out, d_batch, d_time, d_scan, d_mode, d_part)
-    zero = tl.zeros((FORM.rows, FORM.modes), tl.float32)
+    zero = tiles.zeros(place)
     sums = (zero, zero), zero
-    for reverse in tl.static_range(FORM.first_way, FORM.last_way + 1):
+    for reverse in tl.static_range(FORM.first_way(), FORM.last_way() + 1):
         runs, scan = tiles.find_scan(place, reverse, FORM)
         if runs:
             g = tiles.enter_span(d_last_state, summaries, scan, place, 1 - reverse, FORM)
@@ -57,8 +58,8 @@ def _fetch(inputs, step_scale, seq_idx, checkpoints, position, scan, place, REVE
     return (
         tiles.fetch_tokens(step_scale, seq_idx, tile, place, REVERSE, FORM),
         cx.load(checkpoints, tiles.checkpoint_index(tile, scan, place, FORM), place.live & (tile.steps > 0)),
-        tiles.fetch(inputs[0], place.group, tile, place, FORM.groups, FORM.dense_x, FORM),
-        tiles.fetch(inputs[1], scan, tile, place, FORM.scans, FORM.dense_d_out, FORM),
+        tiles.fetch(inputs[0], place.group, tile, place, FORM.groups, FORM.dense_x, REVERSE, FORM),
+        tiles.fetch(inputs[1], scan, tile, place, FORM.scans, FORM.dense_d_out, REVERSE, FORM),
     )
 
 
@@ -67,9 +68,9 @@ def _walk(
     inputs, step_scale, seq_idx, checkpoints, d_x, scale_sums, carried, sums, mode, scan, place,
     REVERSE: tl.constexpr, FORM: tl.constexpr,
 ):  # fmt: skip
-    Lambda, _, step = mode
+    Lambda, step = mode[0], mode[2]
     d_Lambda_conj, d_step = sums
-    ADDS: tl.constexpr = REVERSE and FORM.first_way == 0
+    ADDS: tl.constexpr = REVERSE and FORM.first_way() == 0
     ran_forward = tiles.find_scan(place, 0, FORM)[0]
     if FORM.prefetch:
         fetched = _fetch(inputs, step_scale, seq_idx, checkpoints, 0, scan, place, REVERSE, FORM)
@@ -82,16 +83,16 @@ def _walk(
         tile = tiles.tile_at(position, place, 1 - REVERSE, FORM)
 
         history = ()
-        for k in tl.static_range(*FORM.order(REVERSE)):
-            scale, decay, gain, carry = tiles.prepare_step(mode, tokens, tile, k, FORM)
+        for k in tl.static_range(STEPS):
+            scale, decay, gain, carry = tiles.prepare_step(mode, tokens, k, FORM)
             carried_h = cx.mul(carry, h)
             # Under zero-order hold σ is the decay, so σ·h is a by-product.
             kept = (scale, decay, gain, carry, tiles.unless_restart(h, tokens, k) if FORM.bilinear else carried_h)
-            history = (kept,) + history if REVERSE else history + (kept,)
+            history += (kept,)
             h = cx.mul_add(gain, tiles.widen(raw_x[k], inputs[0]), carried_h)
 
         total = ()
-        for k in tl.static_range(*FORM.order(1 - REVERSE)):
+        for k in tl.static_range(STEPS - 1, -1, -1):
             carry = cx.conj(history[k][3])
             d_out = tiles.widen(raw_d_out[k], inputs[1])
             if len(total) == 0:
@@ -102,15 +103,16 @@ def _walk(
 
         steps = tl.where(place.live, tile.steps, 0)
         token = place.batch * place.length + tile.time
-        first = d_x + 2 * ((token * FORM.groups + place.group) * FORM.state + place.mode)
+        first = (token * FORM.groups + place.group) * FORM.state + place.mode
         d_scales = ()
-        for k in tl.static_range(*FORM.order(1 - REVERSE)):
+        for k in tl.static_range(STEPS - 1, -1, -1):
             scale, decay, gain, carry, sloped_h = history[k]
             g = cx.add(g, tiles.widen(raw_d_out[k], inputs[1]))
             d_input = cx.mul(cx.conj(gain), g)
+            at = tiles.offset(k, REVERSE)
             if ADDS:
-                d_input = cx.add(d_input, cx.load(first, k * FORM.groups * FORM.state, (k < steps) & ran_forward))
-            cx.store(first, k * FORM.groups * FORM.state, d_input, k < steps)
+                d_input = cx.add(d_input, cx.load(d_x, first + at * (FORM.groups * FORM.state), (at < steps) & ran_forward))
+            cx.store(d_x, first + at * (FORM.groups * FORM.state), d_input, at < steps)
 
             sigma, beta = slopes(mode, scale * step if FORM.scaled else step, decay, gain, FORM.bilinear)
             if FORM.bilinear:
@@ -141,8 +143,8 @@ def _sum_lanes(values, place, FORM: tl.constexpr):
     Each round halves the number of values by giving half of them to the partner lane, so 8 values take
     7 shuffles where separate sums would take 24.
     """
-    for level in tl.static_range(FORM.modes.bit_length() - 1):
-        partner = place.lane ^ (1 << level)
+    for level in tl.static_range(tl.constexpr(FORM.modes.bit_length() - 1)):
+        partner = (place.lane ^ (1 << level)).broadcast_to(values[0].shape)
         if len(values) == 1:
             values = (values[0] + tl.gather(values[0], partner, axis=1),)
         else:

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ssmkernels.ops import triton_complex as cx
 from ssmkernels.ops.s5_scan import triton_tiles as tiles
+from ssmkernels.ops.s5_scan.triton_tiles import STEPS
 
 # Left unspecialised, so that no length or batch size brings a new compilation.
 SIZES = ("length", "spans", "span_segments")
@@ -26,7 +27,7 @@ def s5_forward(
     place = tiles.locate(length, spans, span_segments, FORM)
     mode = tiles.load_mode(Lambda, step, place, FORM)
     source = x, x_batch, x_time, x_group, x_mode, x_part
-    for reverse in tl.static_range(FORM.first_way, FORM.last_way + 1):
+    for reverse in tl.static_range(FORM.first_way(), FORM.last_way() + 1):
         runs, scan = tiles.find_scan(place, reverse, FORM)
         if runs:
             state = tiles.enter_span(initial_state, summaries, scan, place, reverse, FORM)
@@ -37,7 +38,7 @@ def s5_forward(
 @triton.jit
 def _fetch(source, step_scale, seq_idx, position, place, REVERSE: tl.constexpr, FORM: tl.constexpr):
     tile = tiles.tile_at(position, place, REVERSE, FORM)
-    raw = tiles.fetch(source, place.group, tile, place, FORM.groups, FORM.dense_x, FORM)
+    raw = tiles.fetch(source, place.group, tile, place, FORM.groups, FORM.dense_x, REVERSE, FORM)
     return raw, tiles.fetch_tokens(step_scale, seq_idx, tile, place, REVERSE, FORM)
 
 
@@ -53,20 +54,21 @@ def _walk(
         tile = tiles.tile_at(position, place, REVERSE, FORM)
 
         total, maps = (), ()
-        for k in tl.static_range(*FORM.order(REVERSE)):
-            _, _, gain, carry = tiles.prepare_step(mode, tokens, tile, k, FORM)
+        for k in tl.static_range(STEPS):
+            _, _, gain, carry = tiles.prepare_step(mode, tokens, k, FORM)
             drive = cx.mul(gain, tiles.widen(raw[k], source))
             total = tiles.append_step(total, carry, drive)
-            maps = ((carry, drive),) + maps if REVERSE else maps + ((carry, drive),)
+            maps += ((carry, drive),)
         h, state, _ = tiles.chain_rows(total, state, place, FORM)
 
         steps = tl.where(place.live, tile.steps, 0)
         if checkpoints is not None:
             cx.store(checkpoints, tiles.checkpoint_index(tile, scan, place, FORM), h, steps > 0)
-        first = out + 2 * tiles.state_index(place.batch * place.length + tile.time, scan, place, FORM)
-        for k in tl.static_range(*FORM.order(REVERSE)):
+        first = tiles.state_index(place.batch * place.length + tile.time, scan, place, FORM)
+        for k in tl.static_range(STEPS):
             h = cx.mul_add(maps[k][0], h, maps[k][1])
-            cx.store(first, k * FORM.scans * FORM.state, h, k < steps)
+            at = tiles.offset(k, REVERSE)
+            cx.store(out, first + at * (FORM.scans * FORM.state), h, at < steps)
     return state
 
 
@@ -77,7 +79,7 @@ def s5_summarise(
     x_batch: tl.int64, x_time: tl.int64, x_group: tl.int64, x_mode: tl.int64, x_part: tl.int64,
     FORM: tl.constexpr, ADJOINT: tl.constexpr,
 ):  # fmt: skip
-    """Reduce each span to one map h → A·h + v; `summaries` is (batch, spans, scans, state, 2, 2).
+    """Reduce each span to one map h → A·h + v.
 
     With ADJOINT, `x` is the output's gradient and the map is the backward pass's, g ← conj(a)·(g + x),
     against the scan's direction. Threads own segments as in `s5_forward`.
@@ -85,13 +87,13 @@ def s5_summarise(
     place = tiles.locate(length, spans, span_segments, FORM)
     mode = tiles.load_mode(Lambda, step, place, FORM)
     source = x, x_batch, x_time, x_group, x_mode, x_part
-    for reverse in tl.static_range(FORM.first_way, FORM.last_way + 1):
+    for reverse in tl.static_range(FORM.first_way(), FORM.last_way() + 1):
         runs, scan = tiles.find_scan(place, reverse, FORM)
         if runs:
             decay, state = _summarise(source, step_scale, seq_idx, mode, scan, place, reverse, ADJOINT, FORM)
-            index = 2 * tiles.state_index(place.batch * spans + place.span, scan, place, FORM)
-            cx.store(summaries, index, decay, place.live & (place.row == 0))
-            cx.store(summaries, index + 1, state, place.live & (place.row == 0))
+            decay_index, state_index = tiles.summary_indices(place.span, scan, place, FORM)
+            tiles.store_first_row(summaries, decay_index, decay, True, place)
+            tiles.store_first_row(summaries, state_index, state, True, place)
 
 
 @triton.jit
@@ -100,18 +102,18 @@ def _summarise(
     REVERSE: tl.constexpr, ADJOINT: tl.constexpr, FORM: tl.constexpr,
 ):  # fmt: skip
     DESCENDING: tl.constexpr = REVERSE != ADJOINT
-    zero = tl.zeros((FORM.rows, FORM.modes), tl.float32)
+    zero = tiles.zeros(place)
     decay, state = (zero + 1.0, zero), (zero, zero)
     for position in range(0, place.count, FORM.rows):
         tile = tiles.tile_at(position, place, DESCENDING, FORM)
         tokens = tiles.fetch_tokens(step_scale, seq_idx, tile, place, REVERSE, FORM)
         if ADJOINT:
-            raw = tiles.fetch(source, scan, tile, place, FORM.scans, FORM.dense_d_out, FORM)
+            raw = tiles.fetch(source, scan, tile, place, FORM.scans, FORM.dense_d_out, REVERSE, FORM)
         else:
-            raw = tiles.fetch(source, place.group, tile, place, FORM.groups, FORM.dense_x, FORM)
+            raw = tiles.fetch(source, place.group, tile, place, FORM.groups, FORM.dense_x, REVERSE, FORM)
         total = ()
-        for k in tl.static_range(*FORM.order(DESCENDING)):
-            _, _, gain, carry = tiles.prepare_step(mode, tokens, tile, k, FORM)
+        for k in tl.static_range(STEPS - 1 if ADJOINT else 0, -1 if ADJOINT else STEPS, -1 if ADJOINT else 1):
+            _, _, gain, carry = tiles.prepare_step(mode, tokens, k, FORM)
             if ADJOINT:
                 carry = cx.conj(carry)
                 gain = carry

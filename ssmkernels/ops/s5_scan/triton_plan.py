@@ -46,7 +46,6 @@ class Form:
     rows: int
     modes: int
     prefetch: bool
-    steps: int = SEGMENT_STEPS
 
     @property
     def scans(self) -> int:
@@ -56,12 +55,10 @@ class Form:
     def blocks(self) -> int:
         return cdiv(self.state, self.modes)
 
-    @property
     def first_way(self) -> int:
         """0 if any group runs forward, else 1."""
         return int(not any(direction & FORWARD for direction in self.directions))
 
-    @property
     def last_way(self) -> int:
         """1 if any group runs backward, else 0."""
         return int(any(direction & BACKWARD for direction in self.directions))
@@ -71,7 +68,3 @@ class Form:
 
     def scans_before(self, member: int) -> int:
         return sum(direction.bit_count() for direction in self.directions[:member])
-
-    def order(self, descending: int) -> tuple[int, int, int]:
-        """The `range` of a segment's steps in walking order."""
-        return (self.steps - 1, -1, -1) if descending else (0, self.steps, 1)

@@ -1,8 +1,8 @@
 """How the S5 kernels divide a sequence among programs and threads, and how they pass the state between them.
 
-Time is cut into segments of `FORM.steps` steps. A tile is `FORM.rows` consecutive segments of `FORM.modes`
+Time is cut into segments of STEPS steps. A tile is `FORM.rows` consecutive segments of `FORM.modes`
 modes, and a thread owns one segment of one mode, which it walks in registers. A program walks the tiles of
-one span of time. Every tensor here is (rows, modes), and a segment's steps are the entries of a tuple.
+one span of time. Every tensor here is (rows, modes), and a segment's steps are a tuple in scan order.
 """
 
 from collections import namedtuple
@@ -12,6 +12,9 @@ import triton.language as tl
 
 from ssmkernels.ops import triton_complex as cx
 from ssmkernels.ops.s5_scan.triton_math import discretize, make_mode
+from ssmkernels.ops.s5_scan.triton_plan import SEGMENT_STEPS
+
+STEPS = tl.constexpr(SEGMENT_STEPS)
 
 # What a program owns. `first` and `count` are its span in segments; `live` masks modes past the state size.
 Place = namedtuple("Place", "batch group block span spans first count length row lane mode live")
@@ -27,8 +30,8 @@ def locate(length, spans, span_segments, FORM: tl.constexpr):
     group, program = program % FORM.groups, program // FORM.groups
     span, batch = program % spans, (program // spans).to(tl.int64)
     first = span * span_segments
-    count = tl.minimum(span_segments, tl.cdiv(length, FORM.steps).to(tl.int32) - first)
-    row, lane = tl.broadcast(tl.arange(0, FORM.rows)[:, None], tl.arange(0, FORM.modes)[None, :])
+    count = tl.minimum(span_segments, tl.cdiv(length, STEPS).to(tl.int32) - first)
+    row, lane = tl.arange(0, FORM.rows)[:, None], tl.arange(0, FORM.modes)[None, :]
     mode = block * FORM.modes + lane
     live = mode < FORM.state if FORM.state % FORM.modes else tl.full(mode.shape, True, tl.int1)
     return Place(batch, group, block, span, spans, first, count, length, row, lane, mode, live)
@@ -63,7 +66,24 @@ def state_index(leading, scan, place, FORM: tl.constexpr):
 
 @triton.jit
 def checkpoint_index(tile, scan, place, FORM: tl.constexpr):
-    return state_index(place.batch * tl.cdiv(place.length, FORM.steps) + tile.segment, scan, place, FORM)
+    return state_index(place.batch * tl.cdiv(place.length, STEPS) + tile.segment, scan, place, FORM)
+
+
+@triton.jit
+def summary_indices(span, scan, place, FORM: tl.constexpr):
+    """Where a span's A and v lie in the summaries, which are (batch, spans, 2, scans, state) numbers."""
+    leading = 2 * (place.batch * place.spans + span)
+    return state_index(leading, scan, place, FORM), state_index(leading + 1, scan, place, FORM)
+
+
+@triton.jit
+def zeros(place):
+    return tl.zeros((place.row + place.lane).shape, tl.float32)
+
+
+@triton.jit
+def store_first_row(array, index, value, mask, place):
+    cx.store(array, index + 0 * place.row, value, mask & place.live & (place.row == 0))
 
 
 @triton.jit
@@ -71,13 +91,21 @@ def tile_at(position, place, DESCENDING: tl.constexpr, FORM: tl.constexpr):
     """The tile that starts `position` segments into the walk. Its rows are in walking order."""
     position += place.row
     segment = place.first + (place.count - 1 - position if DESCENDING else position)
-    time = segment.to(tl.int64) * FORM.steps
-    steps = tl.minimum(place.length - time, FORM.steps).to(tl.int32)
+    time = segment.to(tl.int64) * STEPS
+    steps = tl.minimum(place.length - time, STEPS).to(tl.int32)
     return Tile(segment, time, tl.where(position < place.count, steps, 0))
 
 
 @triton.jit
-def fetch(source, slot, tile, place, SLOTS: tl.constexpr, DENSE: tl.constexpr, FORM: tl.constexpr):
+def offset(k, REVERSE: tl.constexpr):
+    """Where in time, from the segment's start, the scan takes its k-th step."""
+    return STEPS - 1 - k if REVERSE else k
+
+
+@triton.jit
+def fetch(
+    source, slot, tile, place, SLOTS: tl.constexpr, DENSE: tl.constexpr, REVERSE: tl.constexpr, FORM: tl.constexpr
+):
     """Start loading each step of a (batch, length, slots, state, 2) tensor, given as (pointer, *strides)."""
     pointer, batch_stride, time_stride, slot_stride, mode_stride, part_stride = source
     steps = tl.where(place.live, tile.steps, 0)
@@ -85,14 +113,16 @@ def fetch(source, slot, tile, place, SLOTS: tl.constexpr, DENSE: tl.constexpr, F
     if DENSE:
         first = ((place.batch * place.length + tile.time) * SLOTS + slot) * FORM.state + place.mode
         words = cx.as_words(pointer) + first
-        for k in tl.static_range(FORM.steps):
-            raw += ((tl.load(words + k * SLOTS * FORM.state, k < steps, other=0),),)
+        for k in tl.static_range(STEPS):
+            at = offset(k, REVERSE)
+            raw += ((tl.load(words + at * (SLOTS * FORM.state), at < steps, other=0),),)
     else:
         parts = pointer + place.batch * batch_stride + slot * slot_stride + place.mode * mode_stride
         parts += tile.time * time_stride
-        for k in tl.static_range(FORM.steps):
-            raw += ((tl.load(parts, k < steps, other=0.0), tl.load(parts + part_stride, k < steps, other=0.0)),)
-            parts += time_stride
+        for k in tl.static_range(STEPS):
+            at = offset(k, REVERSE)
+            real = parts + at * time_stride
+            raw += ((tl.load(real, at < steps, other=0.0), tl.load(real + part_stride, at < steps, other=0.0)),)
     return raw
 
 
@@ -108,9 +138,10 @@ def widen(raw, source):
 @triton.jit
 def fetch_tokens(step_scale, seq_idx, tile, place, REVERSE: tl.constexpr, FORM: tl.constexpr):
     """Each step's scale (0 past the end), and whether it continues the sequence before it. Lane k has step k."""
-    time = tile.time + place.lane
+    at = offset(place.lane, REVERSE)
+    time = tile.time + at
     token = place.batch * place.length + time
-    exists = place.lane < tile.steps
+    exists = (at >= 0) & (at < tile.steps)
     if step_scale is None:
         scales = exists.to(tl.float32)
     else:
@@ -129,17 +160,16 @@ def _from_lane(values, k: tl.constexpr):
 
 
 @triton.jit
-def prepare_step(mode, tokens, tile, k: tl.constexpr, FORM: tl.constexpr):
+def prepare_step(mode, tokens, k: tl.constexpr, FORM: tl.constexpr):
     """Step k's scale, decay and gain, and the factor that carries the state into it."""
+    scale = _from_lane(tokens[0], k)
     if FORM.scaled:
-        scale = _from_lane(tokens[0], k)
         decay, gain = discretize(mode, scale * mode[2], FORM.bilinear)
         carry = decay
     else:
         # The same for every step, so the compiler lifts it out of the loop.
-        scale = (k < tile.steps).to(tl.float32)
         decay, gain = discretize(mode, mode[2], FORM.bilinear)
-        carry = cx.where(k < tile.steps, decay, (1.0, 0.0))
+        carry = cx.where(scale != 0, decay, (1.0, 0.0))
     return scale, decay, gain, unless_restart(carry, tokens, k)
 
 
@@ -168,8 +198,11 @@ def _compose(a_re, a_im, v_re, v_im, next_a_re, next_a_im, next_v_re, next_v_im)
 
 @triton.jit
 def _from_row_above(value, place, FORM: tl.constexpr):
-    above = (place.row + (FORM.rows - 1)) % FORM.rows
-    return cx.unpack(tl.gather(cx.pack(value, tl.float32), above, axis=0), tl.float32)
+    # Flat, because a gather along an axis makes the compiler transpose the whole tile to keep it in a warp.
+    THREADS: tl.constexpr = FORM.rows * FORM.modes
+    above = (tl.arange(0, THREADS) + (THREADS - FORM.modes)) % THREADS
+    words = tl.gather(cx.pack(value, tl.float32).reshape(THREADS), above, 0)
+    return cx.unpack(words.reshape(value[0].shape), tl.float32)
 
 
 @triton.jit
@@ -191,18 +224,18 @@ def chain_rows(total, state, place, FORM: tl.constexpr):
 @triton.jit
 def enter_span(initial, summaries, scan, place, DESCENDING: tl.constexpr, FORM: tl.constexpr):
     """The state that enters the program's span: `initial`, carried through the spans that are walked before it."""
-    zero = tl.zeros((FORM.rows, FORM.modes), tl.float32)
+    zero = zeros(place)
     state = zero, zero
     if initial is not None:
-        state = cx.load_unaligned(initial, state_index(place.batch, scan, place, FORM), place.live)
+        state = cx.add(state, cx.load_unaligned(initial, state_index(place.batch, scan, place, FORM), place.live))
     earlier = place.spans - 1 - place.span if DESCENDING else place.span
     for start in range(0, earlier, FORM.rows):
         position = start + place.row
         span = place.spans - 1 - position if DESCENDING else position
-        index = 2 * state_index(place.batch * place.spans + span, scan, place, FORM)
+        decay_index, state_at = summary_indices(span, scan, place, FORM)
         exists = place.live & (position < earlier)
-        decay = cx.where(exists, cx.load(summaries, index, exists), (1.0, 0.0))
-        state = chain_rows((decay, cx.load(summaries, index + 1, exists)), state, place, FORM)[1]
+        decay = cx.where(exists, cx.load(summaries, decay_index, exists), (1.0, 0.0))
+        state = chain_rows((decay, cx.load(summaries, state_at, exists)), state, place, FORM)[1]
     return state
 
 
@@ -211,4 +244,4 @@ def leave_span(final, state, scan, place, DESCENDING: tl.constexpr, FORM: tl.con
     """Store the state after the whole walk, if it is wanted and this program's span ends the walk."""
     if final is not None:
         ends_walk = place.span == (0 if DESCENDING else place.spans - 1)
-        cx.store(final, state_index(place.batch, scan, place, FORM), state, place.live & (place.row == 0) & ends_walk)
+        store_first_row(final, state_index(place.batch, scan, place, FORM), state, ends_walk, place)

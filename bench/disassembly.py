@@ -1,0 +1,71 @@
+"""Compiling Triton launches without a GPU, and reading resources and instruction counts from the result."""
+
+import collections
+import contextlib
+import dataclasses
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([A-Z0-9_]+)([^;]*);")
+
+
+@dataclasses.dataclass
+class Compiled:
+    """One launch, compiled but not run."""
+
+    kernel: Any
+    programs: int
+
+    def _dump(self, option: str) -> str:
+        tool = Path(triton.knobs.nvidia.cuobjdump.path)
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(self.kernel.asm["cubin"])
+            cubin.flush()
+            environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
+            return subprocess.check_output([tool, option, cubin.name], text=True, env=environment)
+
+    def resources(self) -> dict[str, int]:
+        """Registers and spilled bytes of a thread, and shared bytes and warps of a program."""
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", self._dump("-res-usage")))
+        metadata = self.kernel.metadata
+        return {
+            "registers": int(usage["REG"]),
+            "spilled": int(usage["STACK"]),
+            "shared": metadata.shared,
+            "warps": metadata.num_warps,
+        }
+
+    def main_loop(self) -> collections.Counter[str]:
+        """How often each opcode stands in the longest loop."""
+        code = [(int(at, 16), opcode, rest) for at, opcode, rest in _INSTRUCTION.findall(self._dump("-sass"))]
+        jumps = [(int(rest.split()[-1], 16), at) for at, opcode, rest in code if opcode == "BRA"]
+        start, end = max(jumps, key=lambda jump: jump[1] - jump[0])
+        return collections.Counter(opcode for at, opcode, _ in code if start <= at <= end)
+
+
+@contextlib.contextmanager
+def compile_only(capability: int) -> Iterator[list[Compiled]]:
+    """Compile every Triton launch in the block for sm_<capability> instead of running it, and list them."""
+    target = mock.Mock(spec=["get_current_device", "get_current_stream", "get_current_target"])
+    target.get_current_device.return_value = capability  # keys each kernel's cache
+    target.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    launches: list[Compiled] = []
+    run = JITFunction.run
+
+    def compile_launch(self: Any, *arguments: Any, grid: tuple[int, ...], warmup: bool, **options: Any) -> Any:
+        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+        launches.append(Compiled(kernel, grid[0]))
+        return kernel
+
+    with mock.patch.object(driver, "_active", target), mock.patch.object(JITFunction, "run", compile_launch):
+        yield launches

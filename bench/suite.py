@@ -1,0 +1,58 @@
+"""Measuring many rows into a record."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor.config
+
+from bench import record, runner
+from bench.cases import CASES
+from bench.contest import Case, Setting
+
+DTYPES = {"cpu": (torch.float32,), "cuda": (torch.bfloat16, torch.float32)}
+
+# Read when JAX starts: it would take most of the GPU's memory, and compile again in every process.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir(), "ssmkernels-bench-jax")))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def settings_of(case: Case, device: torch.device, seed: int | None, tiny: bool) -> list[Setting]:
+    shapes = [case.tiny_shape] if tiny else case.shapes[device.type] if seed is None else runner.random_shapes(case, seed)
+    return [Setting(shape, device, dtype) for dtype in DTYPES[device.type] for shape in shapes]
+
+
+def in_processes(function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> None:
+    """Run `function` on each job, on all cores, for the sake of the compilers' disk caches that it fills."""
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(min(16, os.cpu_count() or 1), context) as pool:
+        for future in [pool.submit(function, *job) for job in jobs]:
+            if error := future.exception():
+                print(f"compiling ahead failed: {error!r:.300}", file=sys.stderr)
+
+
+def _compile_ahead(name: str, setting: Setting, contender: str) -> None:
+    torch._inductor.config.compile_threads = 1
+    runner.prepare(CASES[name], setting, only=contender)
+    torch.cuda.empty_cache()
+
+
+def run(names: Sequence[str], device: torch.device, path: Path, seed: int | None = None, tiny: bool = False) -> None:
+    """Measure the named cases. Each row is saved as soon as it is done, and other cases' rows are kept."""
+    settings = [(CASES[name], setting) for name in names for setting in settings_of(CASES[name], device, seed, tiny)]
+    if device.type == "cuda":
+        slow = [(case, setting) for case, setting in settings if case.compiles]
+        in_processes(_compile_ahead, [(c.name, s, name) for c, s in slow for name in c.build(s).contenders])
+    rows = [row for row in record.load(path).get("rows", []) if row["case"] not in names]
+    sample_seconds = 0 if tiny else 0.01 if device.type == "cuda" else 0.1
+    for case, setting in settings:
+        print(f"{case.name} {setting.shape} {setting.dtype}", file=sys.stderr, flush=True)
+        rows.append(runner.measure(case, setting, sample_seconds))
+        record.update(path, rows=sorted(rows, key=lambda row: list(CASES).index(row["case"])))

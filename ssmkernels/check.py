@@ -1,0 +1,71 @@
+"""`ssmkernels check`: versions, the back end that serves each op on each device, and a self-test."""
+
+import importlib.metadata
+import platform
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import ssmkernels
+from ssmkernels import backends
+
+_TOLERANCE = 1e-4  # the guaranteed relative error of float32 gradients
+
+
+def _s5_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
+    """Both directions, at sizes that fill neither a vector nor a tile."""
+    Lambda = torch.stack([-torch.rand(19), 10 * torch.randn(19)], dim=-1)
+    inputs = [torch.randn(2, 75, 19, 2), Lambda, 0.1 * torch.rand(19), torch.rand(2, 75) + 0.5]
+    return lambda *tensors: ssmkernels.s5_scan(*tensors, direction="both"), inputs
+
+
+_EXAMPLES = {"s5_scan": _s5_scan_example}
+
+
+def run() -> int:
+    """Print the report. Returns the exit status: 1 if a self-test failed."""
+    print(f"ssmkernels {ssmkernels.__version__}, Python {platform.python_version()}, {platform.platform()}")
+    triton = next((package.version for package in importlib.metadata.distributions(name="triton")), "not installed")
+    print(f"torch {torch.__version__}, Triton {triton}")
+    library = backends.cpu.library_path()
+    devices = {torch.device("cpu"): f"{torch.get_num_threads()} threads, {library.name if library else 'no library'}"}
+    devices |= {torch.device("cuda", i): torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())}
+    passed = True
+    for device, description in devices.items():
+        print(f"\n{device} ({description})")
+        for op in backends.FUSED_BACKENDS_OF:
+            passed &= _report(op, device)
+    if len(devices) == 1:
+        print(f"\ncuda: {'torch sees no GPU' if torch.backends.cuda.is_built() else 'this build of torch has no CUDA'}")
+    return int(not passed)
+
+
+def _report(op: str, device: torch.device) -> bool:
+    obstacles = {name: backends.obstacle(op, name, device, torch.float32) for name in backends.BACKENDS}
+    serving = backends.fastest(op, device, torch.float32)[0]
+    try:
+        error = _self_test(op, serving, device)
+        passed, outcome = error <= _TOLERANCE, f"relative error {error:.1e}"
+    except Exception as failure:  # The other devices still deserve their report.
+        passed, outcome = False, f"{type(failure).__name__}: {failure}"
+    print(f"  {op}: served by {serving}; self-test {'passed' if passed else 'FAILED'}, {outcome}")
+    for name, reason in obstacles.items():
+        if reason:
+            print(f"    not {name}: {reason}")
+    return passed
+
+
+def _self_test(op: str, backend: str, device: torch.device) -> float:
+    """The largest relative error of the output and the gradients, against the float64 reference."""
+    torch.manual_seed(0)
+    function, inputs = _EXAMPLES[op]()
+
+    def results(name: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        leaves = [tensor.to(device, dtype, copy=True).requires_grad_() for tensor in inputs]
+        with ssmkernels.backend(name):
+            out = function(*leaves)
+        return [out.detach().cpu(), *(grad.cpu() for grad in torch.autograd.grad(out.square().sum(), leaves))]
+
+    pairs = zip(results(backend, device, torch.float32), results("reference", torch.device("cpu"), torch.float64), strict=True)
+    return float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
