@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmkernels.models.decompssm_config import ATTENTION_HEADS, DecompSSMConfig, Direction
+from ssmkernels.nn.dropout import Dropout
 from ssmkernels.nn.linear import Linear
 from ssmkernels.nn.s5 import S5
 from ssmkernels.ops.checks import FLOATS, check_tensor
@@ -104,7 +105,7 @@ class Branch(nn.Module):
             )
         self.gate = Perceptron(width, width // 2, width, activation, config.dropout)
         self.output_norm = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def prepare(self, embedded: Tensor) -> Tensor:
         return self.input_norm(embedded + self.position)
@@ -157,7 +158,7 @@ class Perceptron(nn.Module):
         self.first = Linear(inputs, hidden)
         self.norm = nn.LayerNorm(hidden)
         self.activation = activation
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.second = Linear(hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -183,8 +184,7 @@ def _scan_together(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list
         torch.stack([branch.step_predictor(u) for branch, u in zip(branches, tokens, strict=True)], dim=2),
         direction=[core.direction for core in cores],
     ).split([1 + core.bidir for core in cores], dim=2)
-    # oneDNN's weight gradient is hundreds of times slower on rows with gaps between them.
-    return [core.read_out(h.contiguous(), u) for core, h, u in zip(cores, states, tokens, strict=True)]
+    return [core.read_out(h, u) for core, h, u in zip(cores, states, tokens, strict=True)]
 
 
 def _attend(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list[Tensor]:
