@@ -1,30 +1,35 @@
-"""Builds csrc/ into shared libraries that link neither torch nor Python. The metadata is in pyproject.toml."""
+"""Builds csrc/ into shared libraries that link neither torch nor Python. pyproject.toml has the metadata."""
 
+import contextlib
 import os
 import platform
 import shlex
 import subprocess
-import sysconfig
+import sys
+import tempfile
 from pathlib import Path
 
 import ninja
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 SOURCES = sorted(path.as_posix() for path in Path("csrc/cpu").glob("*.cpp"))
 HEADERS = sorted(path.as_posix() for path in Path("csrc").rglob("*.h"))
 # One library for each instruction set, so that the linker can never hand wide code to a narrow processor.
 # The flags ask for no more than torch's own test for that name; ssmkernels/backends/cpu.py relies on it.
-X86_FLAGS = {
+X86_BUILDS = {
     "baseline": "",
     "avx2": "-mavx2 -mfma",
     "avx512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512",
 }
-ISA_FLAGS = {"x86_64": X86_FLAGS, "aarch64": {"neon": ""}, "arm64": {"neon": ""}}.get(
-    platform.machine(), {"baseline": ""}
-)
 FLAGS = "-std=c++17 -O3 -ffp-contract=fast -fPIC -fvisibility=hidden -pthread -Wall -Wextra"
+SKIPPED = """
+WARNING: ssmkernels is skipping its CPU kernels, which need gcc 12 or clang 13 or later, on Linux or macOS.
+CPU tensors will run on the slow reference; GPUs are not affected. To get the kernels, install such a compiler
+(or name it in CXX) and repeat the install with --force-reinstall --no-deps --no-cache-dir.
+"""
 
 
 def compiler_macros(command: str) -> dict[str, str]:
@@ -38,15 +43,27 @@ def compiler_macros(command: str) -> dict[str, str]:
 
 
 def find_compiler() -> str | None:
-    """The command of a supported compiler, with its threading flag."""
+    """The command of a supported compiler, with its target and threading flags."""
+    if sys.platform == "win32":
+        return None
     for command in [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]:
+        if sys.platform == "darwin":
+            command += f" -arch {platform.machine()}"  # Python may be an Intel program on an Arm Mac.
         macros = compiler_macros(command)
-        # gcc's OpenMP shares torch's thread pool. clang's would start a second runtime, or is absent.
+        # On Linux, gcc's OpenMP shares torch's thread pool. Any other would start a second runtime.
         if int(macros.get("__clang_major__", 0)) >= 13:
             return command
         if "__clang__" not in macros and int(macros.get("__GNUC__", 0)) >= 12:
-            return f"{command} -fopenmp"
+            return f"{command} -fopenmp" if sys.platform == "linux" else command
     return None
+
+
+def choose_builds(compiler: str) -> dict[str, str]:
+    """The flags of each library. They follow the compiler's target, so that a cross-compiler works too."""
+    macros = compiler_macros(compiler)
+    if "__x86_64__" in macros:
+        return X86_BUILDS
+    return {"neon" if "__aarch64__" in macros else "baseline": ""}
 
 
 class BuildLibraries(build_ext):
@@ -65,27 +82,42 @@ class BuildLibraries(build_ext):
         command = f"{COMPILER} {FLAGS} {os.environ.get('CXXFLAGS', '')}"
         writer.variable("builddir", ninja.escape(self.build_temp))
         writer.rule("compile", ninja.escape(command) + " $isa -c $in -o $out")
-        writer.rule("link", ninja.escape(f"{command} {os.environ.get('LDFLAGS', '')}") + " -shared $in -o $out")
+        writer.rule(
+            "link", ninja.escape(f"{command} {os.environ.get('LDFLAGS', '')}") + " -shared $in -o $out"
+        )
         for library in self.extensions:
             isa = library.name.rpartition("_")[2]
             objects = [f"{self.build_temp}/{isa}/{source}.o" for source in SOURCES]
             for source, target in zip(SOURCES, objects, strict=True):
-                writer.build(target, "compile", source, implicit=HEADERS, variables={"isa": ISA_FLAGS[isa]})
+                writer.build(target, "compile", source, implicit=HEADERS, variables={"isa": BUILDS[isa]})
             writer.build(self.get_ext_fullpath(library.name), "link", objects)
+
+
+class ReportSkipped(build_py):
+    """pip runs this file several times, but this command once, for a wheel and an editable install alike."""
+
+    def run(self) -> None:
+        super().run()
+        if COMPILER is None:
+            print(SKIPPED, file=sys.stderr)
+            # pip shows a successful build's output only with -v, so tell the terminal too, if there is one.
+            if not sys.stderr.isatty():
+                with contextlib.suppress(OSError):
+                    Path("CON" if sys.platform == "win32" else "/dev/tty").write_text(SKIPPED)
 
 
 class AnyPythonWheel(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        # A Mac's Python may hold both architectures, but the libraries hold one.
+        return "py3", "none", super().get_tag()[2].replace("universal2", platform.machine())
 
 
-COMPILER = None if sysconfig.get_platform().startswith("win") else find_compiler()
-if COMPILER is None:
-    print(
-        "ssmkernels: skipping the CPU kernels, which need gcc 12 or clang 13 or later on Linux or macOS. "
-        "CPU tensors will run on the slow reference; GPUs are not affected."
+COMPILER = find_compiler()
+BUILDS = choose_builds(COMPILER) if COMPILER else {}
+# setuptools packs whatever an earlier build left in its folder, so every build gets a new one.
+with tempfile.TemporaryDirectory() as build_base:
+    setup(
+        ext_modules=[Extension(f"ssmkernels.backends.libcpu_{isa}", SOURCES) for isa in BUILDS],
+        cmdclass={"build_ext": BuildLibraries, "build_py": ReportSkipped, "bdist_wheel": AnyPythonWheel},
+        options={"build": {"build_base": build_base}},
     )
-setup(
-    ext_modules=[Extension(f"ssmkernels.backends.libcpu_{isa}", SOURCES) for isa in ISA_FLAGS if COMPILER],
-    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
-)
