@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssmkernels import backends
 from ssmkernels.ops import operators
+from ssmkernels.ops.s5_scan.arguments import recheck
 from ssmkernels.ops.s5_scan.problem import Gradients, Outputs, Problem, state_shape
 
 _PROBLEM_SCHEMA = (
@@ -24,32 +26,24 @@ _TENSOR_FIELDS = Problem._fields.index("directions")
 
 def scan(problem: Problem, backend: str, return_last_state: bool) -> tuple[Tensor, Tensor | None]:
     """Every state and, if asked for, the last one, as real pairs."""
-    train = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in problem[:_TENSOR_FIELDS]
-    )
+    tensors: tuple[Any, ...] = problem[:_TENSOR_FIELDS]
+    train = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     if operators.is_traced(problem.x):
-        out, last_state, _ = _forward_operator(*problem, backend, return_last_state, train)
-    else:
-        tensors, options = map(_in_memory, problem[:_TENSOR_FIELDS]), problem[_TENSOR_FIELDS:]
-        out, last_state, _ = _EagerScan.apply(*tensors, *options, backend, return_last_state, train)
-    return out, last_state
+        return _forward_operator(*problem, backend, return_last_state, train)[:2]
+    run = _EagerScan.apply if train or operators.is_transformed() else _forward
+    tensors, options = map(operators.in_memory, problem[:_TENSOR_FIELDS]), problem[_TENSOR_FIELDS:]
+    return run(*tensors, *options, backend, return_last_state, train)[:2]
 
 
-def _in_memory(tensor: Tensor | None) -> Tensor | None:
-    """Write out what torch keeps as a flag, as its dispatcher would: a negation, or zeros with no memory."""
-    if tensor is not None and (tensor.is_neg() or tensor._is_zerotensor()):
-        return tensor.clone()
-    return tensor
+def _rechecked(run: Callable[..., Any]) -> Callable[..., Any]:
+    """A traced program keeps none of our checks, and no conversion that its example did not need."""
 
+    def check_and_run(*arguments: Any) -> Any:
+        problem, rest = recheck(Problem(*arguments[:_FIELDS])), arguments[_FIELDS:]
+        backends.require("s5_scan", rest[0], problem.x.device, problem.x.dtype)
+        return run(*problem, *rest)
 
-def _on_any_strides(run: Callable[..., Any]) -> Callable[..., Any]:
-    """An exported program has no copy where its example was contiguous, yet it accepts other strides."""
-
-    def run_dense(x: Tensor, *arguments: Any) -> Any:
-        small, rest = arguments[: _TENSOR_FIELDS - 1], arguments[_TENSOR_FIELDS - 1 :]
-        return run(x, *[None if tensor is None else tensor.contiguous() for tensor in small], *rest)
-
-    return run_dense
+    return check_and_run
 
 
 @functools.cache
@@ -71,13 +65,13 @@ def _allocate_outputs(problem: Problem, backend: str, return_last_state: bool, t
 
 
 def _allocate_gradients(problem: Problem) -> Gradients:
-    inputs = problem[: len(Gradients._fields)]
+    inputs: tuple[Any, ...] = problem[: len(Gradients._fields)]
     return Gradients._make(
         [None if tensor is None else torch.empty_like(tensor, memory_format=_DENSE) for tensor in inputs]
     )
 
 
-def _forward(*arguments: Any) -> tuple[Tensor | None, ...]:
+def _forward(*arguments: Any) -> tuple[Any, ...]:
     problem, options = Problem(*arguments[:_FIELDS]), arguments[_FIELDS:]
     outputs = _allocate_outputs(problem, *options)
     _kernels(options[0]).forward(problem, outputs)
@@ -115,7 +109,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_last_state: Tensor | None, 
     if operators.is_traced(d_out) or not ctx.eager:
         run = _backward_operator
     else:
-        run, incoming = _backward, map(_in_memory, incoming)
+        run, incoming = _backward, map(operators.in_memory, incoming)
     return *run(*tensors, *ctx.options, checkpoints, *incoming), *[None] * 6
 
 
@@ -133,14 +127,14 @@ class _EagerScan(torch.autograd.Function):
 _forward_operator = operators.define(
     "s5_scan_forward",
     f"({_PROBLEM_SCHEMA}, str backend, bool return_last_state, bool train) -> (Tensor, Tensor?, Tensor?)",
-    _on_any_strides(_forward),
+    _rechecked(_forward),
     lambda *arguments: tuple(_allocate_outputs(Problem(*arguments[:_FIELDS]), *arguments[_FIELDS:])),
 )
 _backward_operator = operators.define(
     "s5_scan_backward",
     f"({_PROBLEM_SCHEMA}, str backend, Tensor? checkpoints, Tensor d_out, Tensor? d_last_state)"
     " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
-    _on_any_strides(_backward),
+    _rechecked(_backward),
     lambda *arguments: tuple(_allocate_gradients(Problem(*arguments[:_FIELDS]))),
 )
 torch.library.register_autograd("ssmkernels::s5_scan_forward", _differentiate, setup_context=_save)
