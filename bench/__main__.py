@@ -15,11 +15,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", type=torch.device)
     parser.add_argument("--random-shapes", type=int, metavar="SEED", help="shapes that nobody tuned for")
-    out_help = "the record to write; by default the device's own in bench/results/, or runs/bench.json for a part"
+    out_help = (
+        "the record to write; by default the device's own in bench/results/, or runs/bench.json for a part"
+    )
     parser.add_argument("--out", type=Path, help=out_help)
     commands = parser.add_subparsers(dest="command")
 
-    static = commands.add_parser("static", help="compile the GPU kernels and count their instructions; needs no GPU")
+    static = commands.add_parser(
+        "static", help="compile the GPU kernels and count their instructions; needs no GPU"
+    )
     static.add_argument("--arch", nargs="+", type=int, default=[80, 90], help="compute capabilities")
 
     visit = commands.add_parser("gpu", help="smoke test, tests, compute-sanitizer, launch sweep and timings")

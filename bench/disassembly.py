@@ -62,7 +62,9 @@ def compile_only(capability: int) -> Iterator[list[Compiled]]:
     launches: list[Compiled] = []
     run = JITFunction.run
 
-    def compile_launch(self: Any, *arguments: Any, grid: tuple[int, ...], warmup: bool, **options: Any) -> Any:
+    def compile_launch(
+        self: Any, *arguments: Any, grid: tuple[int, ...], warmup: bool, **options: Any
+    ) -> Any:
         kernel = run(self, *arguments, grid=grid, warmup=True, **options)
         launches.append(Compiled(kernel, grid[0]))
         return kernel

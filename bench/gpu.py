@@ -23,7 +23,9 @@ def run(stages: Sequence[str], path: Path, dry_run: bool, commit: str | None) ->
     failed = False
     for stage in stages:
         try:
-            result = subprocess.run(_command(stage, path, dry_run), stdout=subprocess.PIPE, text=True, timeout=STAGES[stage])
+            result = subprocess.run(
+                _command(stage, path, dry_run), stdout=subprocess.PIPE, text=True, timeout=STAGES[stage]
+            )
             print(result.stdout, flush=True)
             last_line = result.stdout.strip().rpartition("\n")[2]
             outcome = f"FAILED ({result.returncode}): {last_line}" if result.returncode else last_line
@@ -55,7 +57,9 @@ def _sanitize(path: Path, dry_run: bool) -> str:
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     for tool in _SANITIZER_TOOLS:
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=s5_"]
-        subprocess.run([*sanitizer, *_command("smoke without graphs", path, dry_run)], env=environment, check=True)
+        subprocess.run(
+            [*sanitizer, *_command("smoke without graphs", path, dry_run)], env=environment, check=True
+        )
     return f"passed {' and '.join(_SANITIZER_TOOLS)}"
 
 

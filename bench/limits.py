@@ -41,7 +41,11 @@ def products_of(call: Callable[[], Any], device: torch.device) -> Callable[[], A
     chosen = []
     for left, right in recorder.operands:
         ways = [lambda way=way, pair=(left, right): way(*pair) for way in (torch.mm, product)]
-        times = medians({way: Run(way, waiter(device)) for way in ways}, 3, 0) if device.type == "cpu" else {ways[0]: 0}
+        times = (
+            medians({way: Run(way, waiter(device)) for way in ways}, 3, 0)
+            if device.type == "cpu"
+            else {ways[0]: 0}
+        )
         chosen.append(min(times, key=times.__getitem__))
 
     def run_all() -> None:
@@ -61,4 +65,6 @@ def peak_bytes(call: Callable[[], Any], device: torch.device) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         call()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    return max(
+        itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    )

@@ -21,9 +21,13 @@ def draw(records: Sequence[Mapping[str, Any]], path: Path) -> None:
         for i, phase in enumerate(phases):
             places = [place - 0.4 + (i + 0.5) * height for place in range(len(rows))]
             ratios = [speedup(row, phase) or float("nan") for row in rows]
-            bars = axes.barh(places, [ratio - 1 for ratio in ratios], height, 1, color=_COLOURS[phase], label=PHASES[phase])
+            bars = axes.barh(
+                places, [ratio - 1 for ratio in ratios], height, 1, color=_COLOURS[phase], label=PHASES[phase]
+            )
             axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios], padding=2, fontsize=8)
-        axes.set_yticks(range(len(rows)), [f"{row['case']} {tuple(row['shape'])}" for row in rows], fontsize=9)
+        axes.set_yticks(
+            range(len(rows)), [f"{row['case']} {tuple(row['shape'])}" for row in rows], fontsize=9
+        )
         axes.set(xscale="log", xlabel="Speed over the fastest peer, forward with backward")
         axes.set_title(f"{record['device']}, {rows[0]['dtype']}", fontsize=10)
         axes.xaxis.set_major_formatter("{x:g}×")

@@ -44,14 +44,19 @@ def default_path(device: torch.device) -> Path:
 
 
 def _describe(device: torch.device, commit: str | None) -> dict[str, Any]:
-    installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
+    installed = {
+        package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()
+    }
     git = ["git", "describe", "--always", "--dirty"]
     return {
         "device": device_name(device),
         "device_type": device.type,
         "date": datetime.date.today().isoformat(),
         "commit": commit or subprocess.run(git, cwd=ROOT, capture_output=True, text=True).stdout.strip(),
-        "versions": {"python": platform.python_version(), **{name: installed.get(name) for name in _PACKAGES}},
+        "versions": {
+            "python": platform.python_version(),
+            **{name: installed.get(name) for name in _PACKAGES},
+        },
         "kernels": kernel_hashes(device.type),
     }
 

@@ -48,7 +48,9 @@ def _cells(row: Row, phase: str) -> dict[str, str]:
         "With backward": _time(ours[phase]),
         "Fastest peer": f"{peer[0]}, {_time(peer[1])}" if peer else "missing",
         "Ratio": f"{speedup(row, phase):.1f}×" if peer else "",
-        "Limit": f"{1 / ratio:.0%} of a copy" if row["limit"]["kind"] == "copy" else f"{ratio:.2f}× its products",
+        "Limit": f"{1 / ratio:.0%} of a copy"
+        if row["limit"]["kind"] == "copy"
+        else f"{ratio:.2f}× its products",
         "Peak memory": f"{ours['peak_bytes'] / 1e6:.1f} MB",
         "First call": _time(ours["first_call"]),
     }
@@ -76,7 +78,9 @@ def _verdicts(rows: Sequence[Row], phase: str, target: Target) -> Iterator[str]:
     if phase == "train" and rows[0]["tensor_bytes"]:
         # The inputs and the output's gradient, half of the tensors' bytes, exist before the call.
         most = max(0.5 + row["contenders"][OURS]["peak_bytes"] / row["tensor_bytes"] for row in rows)
-        yield verdict("Most memory over inputs, outputs and gradients", most, _MOST_MEMORY, "{:.2f}×", at_most=True)
+        yield verdict(
+            "Most memory over inputs, outputs and gradients", most, _MOST_MEMORY, "{:.2f}×", at_most=True
+        )
 
 
 def _absences(rows: Sequence[Row]) -> Iterator[str]:
@@ -90,11 +94,17 @@ def _absences(rows: Sequence[Row]) -> Iterator[str]:
 def markdown(record: Mapping[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items() if version)
     lines = [f"# {record['device']}", "", f"{record['date']}, commit {record['commit']}; {versions}."]
-    if changed := [name for name, digest in kernel_hashes(record["device_type"]).items() if record["kernels"].get(name) != digest]:
+    if changed := [
+        name
+        for name, digest in kernel_hashes(record["device_type"]).items()
+        if record["kernels"].get(name) != digest
+    ]:
         lines.append(f"Changed since this run: {'; '.join(changed)}.")
     if stages := record.get("stages"):
         lines += ["", *(f"- {name}: {outcome}" for name, outcome in stages.items())]
-    for (name, dtype), group in itertools.groupby(record.get("rows", []), lambda row: (row["case"], row["dtype"])):
+    for (name, dtype), group in itertools.groupby(
+        record.get("rows", []), lambda row: (row["case"], row["dtype"])
+    ):
         rows = list(group)
         for phase, words in PHASES.items():
             if phase in rows[0]["contenders"][OURS]:

@@ -22,10 +22,14 @@ LIMIT = "limit"
 def random_shapes(case: Case, seed: int) -> list[tuple[int, ...]]:
     """Five shapes with each size drawn log-uniformly."""
     draw = random.Random(f"{case.name} {seed}")
-    return [tuple(round(2 * (most / 2) ** draw.random()) for most in case.largest_random_shape) for _ in range(5)]
+    return [
+        tuple(round(2 * (most / 2) ** draw.random()) for most in case.largest_random_shape) for _ in range(5)
+    ]
 
 
-def prepare(case: Case, setting: Setting, only: str | None = None) -> tuple[Any, dict[str, Contender], dict[str, Any]]:
+def prepare(
+    case: Case, setting: Setting, only: str | None = None
+) -> tuple[Any, dict[str, Contender], dict[str, Any]]:
     """The contest, the contenders that run and agree with ours, and an entry for every contender."""
     torch.manual_seed(0)
     torch.compiler.reset()
@@ -75,7 +79,11 @@ def measure(case: Case, setting: Setting, sample_seconds: float) -> dict[str, An
     ours = ready[OURS]
     seconds_for(runs[OURS, "train"])
     entries[OURS]["peak_bytes"] = limits.peak_bytes(ours.train, device)
-    limit = limits.copy_of(contest.moved_bytes, device) if contest.moved_bytes else limits.products_of(ours.train, device)
+    limit = (
+        limits.copy_of(contest.moved_bytes, device)
+        if contest.moved_bytes
+        else limits.products_of(ours.train, device)
+    )
     runs[LIMIT, "train"] = Run(limit, wait)
     entries[LIMIT] = {"kind": "copy" if contest.moved_bytes else "products"}
 
@@ -86,7 +94,9 @@ def measure(case: Case, setting: Setting, sample_seconds: float) -> dict[str, An
         for name, contender in {**graphable, LIMIT: Contender(limit, limit, list)}.items():
             try:
                 repeats = 10 if times[name, "train"] < 2e-3 else 1
-                times |= medians({(name, "graph"): _graphed(contender, wait, repeats)}, _ROUNDS, sample_seconds)
+                times |= medians(
+                    {(name, "graph"): _graphed(contender, wait, repeats)}, _ROUNDS, sample_seconds
+                )
             except RuntimeError as error:
                 if name == OURS:
                     raise

@@ -21,7 +21,11 @@ def run(device: torch.device, graphs: bool) -> str:
 
     def train() -> None:
         out, last = ssmkernels.s5_scan(
-            *leaves[:4], direction=["both", "forward"], initial_state=leaves[4], return_last_state=True, seq_idx=seq_idx
+            *leaves[:4],
+            direction=["both", "forward"],
+            initial_state=leaves[4],
+            return_last_state=True,
+            seq_idx=seq_idx,
         )
         results[:] = [out.detach(), *torch.autograd.grad(out.square().sum() + last.sum(), leaves)]
 

@@ -43,7 +43,10 @@ def _s5_scan(
 CALLS = {
     **{f"{shape} bfloat16": (_s5_scan(shape, torch.bfloat16), True) for shape in SHAPES},
     f"{SHAPES[3]} float32": (_s5_scan(SHAPES[3], torch.float32), True),
-    "DecompSSM, 321 variates": (_s5_scan((32, 321, 3, 64), torch.float32, ["forward", "both", "forward"]), True),
+    "DecompSSM, 321 variates": (
+        _s5_scan((32, 321, 3, 64), torch.float32, ["forward", "both", "forward"]),
+        True,
+    ),
     "every option, float16": (_s5_scan((1, 9000, 19), torch.float16, "both", rare=True), False),
 }
 
@@ -76,7 +79,9 @@ def run(capabilities: list[int]) -> int:
     failed = False
     for capability in capabilities:
         rows = list(inspect(capability))
-        print(f"\nsm_{capability}. Counts are per state update; resident warps are per multiprocessor of an H100.\n")
+        print(
+            f"\nsm_{capability}. Counts are per state update; resident warps are per multiprocessor of an H100.\n"
+        )
         print(tabulate(rows, "keys", "github", floatfmt=".1f"))
         failed |= any(row["verdict"] != "ok" for row in rows)
     return int(failed)

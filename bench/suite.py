@@ -25,7 +25,13 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 def settings_of(case: Case, device: torch.device, seed: int | None, tiny: bool) -> list[Setting]:
-    shapes = [case.tiny_shape] if tiny else case.shapes[device.type] if seed is None else runner.random_shapes(case, seed)
+    shapes = (
+        [case.tiny_shape]
+        if tiny
+        else case.shapes[device.type]
+        if seed is None
+        else runner.random_shapes(case, seed)
+    )
     return [Setting(shape, device, dtype) for dtype in DTYPES[device.type] for shape in shapes]
 
 
@@ -44,9 +50,13 @@ def _compile_ahead(name: str, setting: Setting, contender: str) -> None:
     torch.cuda.empty_cache()
 
 
-def run(names: Sequence[str], device: torch.device, path: Path, seed: int | None = None, tiny: bool = False) -> None:
+def run(
+    names: Sequence[str], device: torch.device, path: Path, seed: int | None = None, tiny: bool = False
+) -> None:
     """Measure the named cases. Each row is saved as soon as it is done, and other cases' rows are kept."""
-    settings = [(CASES[name], setting) for name in names for setting in settings_of(CASES[name], device, seed, tiny)]
+    settings = [
+        (CASES[name], setting) for name in names for setting in settings_of(CASES[name], device, seed, tiny)
+    ]
     if device.type == "cuda":
         slow = [(case, setting) for case, setting in settings if case.compiles]
         in_processes(_compile_ahead, [(c.name, s, name) for c, s in slow for name in c.build(s).contenders])

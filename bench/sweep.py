@@ -58,7 +58,10 @@ def _compile_ahead(setting: Setting, tiling: Tiling) -> None:
 def _span_choices(setting: Setting, tiling: Tiling) -> list[int]:
     batch, length, state = setting.shape
     threads, tiles = batch * state * tiling.rows, -(-length // (tiling.rows * triton_plan.SEGMENT_STEPS))
-    return [1, *(n for n in (2, 4, 8, 16, 32, 64, 128, 256) if n <= tiles and 16_384 <= threads * n <= 131_072)]
+    return [
+        1,
+        *(n for n in (2, 4, 8, 16, 32, 64, 128, 256) if n <= tiles and 16_384 <= threads * n <= 131_072),
+    ]
 
 
 def run(device: torch.device, tiny: bool = False, keep: int = 3) -> list[dict[str, Any]]:
@@ -81,9 +84,13 @@ def run(device: torch.device, tiny: bool = False, keep: int = 3) -> list[dict[st
         for tiling in tilings:
             for spans in _span_choices(setting, tiling):
                 with _launched_as(tiling, spans):
-                    times = medians({name: as_run(call) for name, call in passes.items()}, 3, 0 if tiny else 0.001)
+                    times = medians(
+                        {name: as_run(call) for name, call in passes.items()}, 3, 0 if tiny else 0.001
+                    )
                 label = f"{tuple(tiling)}, {spans} spans"
                 forward[label], backward[label] = times["forward"], times["train"] - times["forward"]
         best = [dict(sorted(times.items(), key=lambda item: item[1])[:keep]) for times in (forward, backward)]
-        results.append({"shape": setting.shape, "dtype": str(setting.dtype), "forward": best[0], "backward": best[1]})
+        results.append(
+            {"shape": setting.shape, "dtype": str(setting.dtype), "forward": best[0], "backward": best[1]}
+        )
     return results

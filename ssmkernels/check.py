@@ -26,18 +26,26 @@ _EXAMPLES = {"s5_scan": _s5_scan_example}
 def run() -> int:
     """Print the report. Returns the exit status: 1 if a self-test failed."""
     print(f"ssmkernels {ssmkernels.__version__}, Python {platform.python_version()}, {platform.platform()}")
-    triton = next((package.version for package in importlib.metadata.distributions(name="triton")), "not installed")
+    triton = next(
+        (package.version for package in importlib.metadata.distributions(name="triton")), "not installed"
+    )
     print(f"torch {torch.__version__}, Triton {triton}")
     library = backends.cpu.library_path()
-    devices = {torch.device("cpu"): f"{torch.get_num_threads()} threads, {library.name if library else 'no library'}"}
-    devices |= {torch.device("cuda", i): torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())}
+    devices = {
+        torch.device("cpu"): f"{torch.get_num_threads()} threads, {library.name if library else 'no library'}"
+    }
+    devices |= {
+        torch.device("cuda", i): torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())
+    }
     passed = True
     for device, description in devices.items():
         print(f"\n{device} ({description})")
         for op in backends.FUSED_BACKENDS_OF:
             passed &= _report(op, device)
     if len(devices) == 1:
-        print(f"\ncuda: {'torch sees no GPU' if torch.backends.cuda.is_built() else 'this build of torch has no CUDA'}")
+        print(
+            f"\ncuda: {'torch sees no GPU' if torch.backends.cuda.is_built() else 'this build of torch has no CUDA'}"
+        )
     return int(not passed)
 
 
@@ -67,5 +75,9 @@ def _self_test(op: str, backend: str, device: torch.device) -> float:
             out = function(*leaves)
         return [out.detach().cpu(), *(grad.cpu() for grad in torch.autograd.grad(out.square().sum(), leaves))]
 
-    pairs = zip(results(backend, device, torch.float32), results("reference", torch.device("cpu"), torch.float64), strict=True)
+    pairs = zip(
+        results(backend, device, torch.float32),
+        results("reference", torch.device("cpu"), torch.float64),
+        strict=True,
+    )
     return float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())

@@ -34,7 +34,9 @@ class _BranchesOnS5Pytorch(nn.Module):
 
 def build(setting: Setting) -> Contest:
     (batch, variates), device, dtype = setting
-    config, recipe = configure("decompssm", "authors", lookback=_LOOKBACK, horizon=_HORIZON, variates=variates)
+    config, recipe = configure(
+        "decompssm", "authors", lookback=_LOOKBACK, horizon=_HORIZON, variates=variates
+    )
     start = DecompSSM(config).to(device)
     history, target = (torch.randn(batch, steps, variates, device=device) for steps in (_LOOKBACK, _HORIZON))
     data = Batch(history, target, torch.ones_like(target, dtype=torch.bool))

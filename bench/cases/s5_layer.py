@@ -34,7 +34,10 @@ def build(setting: Setting) -> Contest:
 
     # The peer computes in complex64 whatever it is given, so it always gets float32.
     return Contest(
-        {OURS: lambda: contender(layer, dtype), "s5-pytorch": lambda: contender(as_s5_pytorch(layer), torch.float32)}
+        {
+            OURS: lambda: contender(layer, dtype),
+            "s5-pytorch": lambda: contender(as_s5_pytorch(layer), torch.float32),
+        }
     )
 
 

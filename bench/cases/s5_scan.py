@@ -25,7 +25,10 @@ def make_inputs(setting: Setting) -> tuple[list[Tensor], Tensor]:
 
 def build(setting: Setting) -> Contest:
     inputs, d_out = make_inputs(setting)
-    contenders = {OURS: functools.partial(differentiated, ssmkernels.s5_scan), **s5_scan_peers.for_setting(setting)}
+    contenders = {
+        OURS: functools.partial(differentiated, ssmkernels.s5_scan),
+        **s5_scan_peers.for_setting(setting),
+    }
     return Contest(
         {name: functools.partial(make, inputs, d_out) for name, make in contenders.items()},
         # Forward reads x and writes h; backward reads x and h's gradient, and writes x's.

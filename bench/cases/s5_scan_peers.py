@@ -86,7 +86,12 @@ def _s5_pytorch(x: Tensor, Lambda: Tensor, step: Tensor, scale: Tensor) -> Tenso
 
 
 def _unrolled(x: Tensor, Lambda: Tensor, step: Tensor, scale: Tensor) -> Tensor:
-    steps = list(zip(*(part.unbind() for part in _coefficients(x.unbind(-1), Lambda, scale[..., None] * step)), strict=True))
+    steps = list(
+        zip(
+            *(part.unbind() for part in _coefficients(x.unbind(-1), Lambda, scale[..., None] * step)),
+            strict=True,
+        )
+    )
     states = [steps[0][2:]]
     for later in steps[1:]:
         states.append(_compose((0, 0, *states[-1]), later)[2:])
@@ -132,7 +137,9 @@ class _Loop(torch.autograd.Function):
         return d_decay, adjoint
 
 
-def _with_loop(discretize: Callable[..., Any], x: Tensor, Lambda: Tensor, step: Tensor, scale: Tensor) -> Tensor:
+def _with_loop(
+    discretize: Callable[..., Any], x: Tensor, Lambda: Tensor, step: Tensor, scale: Tensor
+) -> Tensor:
     decay, drive = map(torch.view_as_complex, discretize(x, Lambda, step, scale[..., None]))
     return torch.view_as_real(_Loop.apply(decay, drive)).to(x.dtype)
 
@@ -143,7 +150,9 @@ def _accelerated_scan(inputs: Sequence[Tensor], d_out: Tensor) -> Contender:
     discretize = _compiled(_discretize)
 
     def function(x: Tensor, Lambda: Tensor, step: Tensor, scale: Tensor) -> Tensor:
-        decay, drive = map(torch.view_as_complex, discretize(x, Lambda[:, None], step[:, None], scale[:, None]))
+        decay, drive = map(
+            torch.view_as_complex, discretize(x, Lambda[:, None], step[:, None], scale[:, None])
+        )
         return torch.view_as_real(scan(decay, drive)).to(x.dtype)
 
     return _rearranged(function, (0, 2, 1, 3), inputs, d_out)
@@ -210,7 +219,14 @@ def _jax(inputs: Sequence[Tensor], d_out: Tensor, parallel: bool) -> Contender:
     train = functools.partial(jax.jit(with_gradients), tuple(map(to_jax, d_out)), *arguments)
 
     def results() -> list[Tensor]:
-        out, (d_x, d_Lambda, d_step, d_scale) = jax.tree.map(torch.from_dlpack, jax.block_until_ready(train()))
-        return [*(torch.stack(parts, dim=-1).transpose(0, 1) for parts in (out, d_x)), d_Lambda, d_step, d_scale.T]
+        out, (d_x, d_Lambda, d_step, d_scale) = jax.tree.map(
+            torch.from_dlpack, jax.block_until_ready(train())
+        )
+        return [
+            *(torch.stack(parts, dim=-1).transpose(0, 1) for parts in (out, d_x)),
+            d_Lambda,
+            d_step,
+            d_scale.T,
+        ]
 
     return Contender(forward, train, results, wait=jax.block_until_ready)

@@ -47,7 +47,9 @@ struct Float16 {
 
  private:
   // With `?:` gcc would move the float arithmetic under a branch, and then refuse to vectorise it.
-  static SSM_INLINE uint32_t pick(bool condition, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & -uint32_t{condition}); }
+  static SSM_INLINE uint32_t pick(bool condition, uint32_t a, uint32_t b) {
+    return b ^ ((a ^ b) & -uint32_t{condition});
+  }
 };
 
 }  // namespace ssm

@@ -63,7 +63,7 @@ void parallel_for(int64_t threads, int64_t tasks, const Body& body) {
 #pragma omp parallel num_threads(threads)
   work();
 #else
-  std::vector<std::future<void>> helpers;
+  std::vector<std::future<void> > helpers;
   for (int64_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
   work();
 #endif
@@ -80,7 +80,8 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int6
 #endif
 }
 
-// The status of an exported function: 0, or 1 if memory or threads ran out. No exception may cross into Python.
+// The status of an exported function: 0, or 1 if memory or threads ran out. No exception may cross into
+// Python.
 template <class Body>
 int status_of(const Body& body) {
   try {

@@ -29,11 +29,12 @@ struct ModeSums {
 using History = Sensitivity<Floats>[kChunkSteps][kTaskVectors];
 
 template <class Discretize>
-static void replay(const BackwardCall& call, const Task& task, const Discretize& discretize, int64_t slot, bool reverse,
-                   int64_t chunk, History& history) {
+static void replay(const BackwardCall& call, const Task& task, const Discretize& discretize, int64_t slot,
+                   bool reverse, int64_t chunk, History& history) {
   Vector h[kTaskVectors];
   ChunkBuffer x_buffer;
-  const int64_t vectors = task.vectors, steps = task.steps_in(chunk), ahead = reverse ? kChunkSteps : -kChunkSteps;
+  const int64_t vectors = task.vectors, steps = task.steps_in(chunk),
+                ahead = reverse ? kChunkSteps : -kChunkSteps;
   task.read_state(call.checkpoints, task.checkpoint_row(slot, chunk), h);
   const Rows x = task.chunk_of(task.p.x, task.group, chunk).read(x_buffer);
   const Rows d_out = task.chunk_of(call.d_out, slot, chunk).place(x_buffer);
@@ -44,9 +45,10 @@ static void replay(const BackwardCall& call, const Task& task, const Discretize&
     if (task.restarts_at(time, reverse)) std::fill_n(h, vectors, Vector{});
     for (int64_t v = 0; v < vectors; ++v) {
       // This loop has the arithmetic to hide all of the next chunk's traffic.
-      for (const Rows& rows : {x, d_out, d_x}) prefetch_pairs(rows[k + ahead], v);
+      for (const Rows& rows : {x, d_out, d_x}) prefetch_pairs(rows, k + ahead, v);
       const Floats delta = scale * task.mode[v].step;
-      history[k][v] = step_with_sensitivity(task.mode[v], delta, discretize(v, delta), load_pairs(x[k], v), h[v]);
+      history[k][v] =
+          step_with_sensitivity(task.mode[v], delta, discretize(v, delta), load_pairs(x[k], v), h[v]);
     }
   }
 }
@@ -77,7 +79,8 @@ static void walk_back(const BackwardCall& call, const Task& task, int64_t slot, 
       g[v] = conj_mul(step.decay, d_h);
     }
     if (task.restarts_at(time, reverse)) std::fill_n(g, vectors, Vector{});
-    if (d_scale) d_scale[time * task.p.groups] = sum_lanes(d_token) + (adds ? d_scale[time * task.p.groups] : 0.0f);
+    if (d_scale)
+      d_scale[time * task.p.groups] = sum_lanes(d_token) + (adds ? d_scale[time * task.p.groups] : 0.0f);
   }
   d_x_block.write(d_x);
   for (int64_t v = 0; v < vectors; ++v) {
@@ -105,14 +108,15 @@ static void backward(const BackwardCall& call) {
   const Division division(p);
   const int64_t all_modes = p.groups * p.state, tokens = p.step_scale ? p.length * p.groups : 0;
   const std::unique_ptr<float[]> parts(new float[p.batch * (3 * all_modes + division.blocks * tokens)]);
-  float* const Lambda_parts = parts.get();                          // (batch, groups, state, 2)
+  float* const Lambda_parts = parts.get();                           // (batch, groups, state, 2)
   float* const step_parts = Lambda_parts + p.batch * 2 * all_modes;  // (batch, groups, state)
   float* const scale_parts = step_parts + p.batch * all_modes;       // (batch, blocks, length, groups)
   prefer_huge_pages(call.d_x.data, p.batch * p.length * all_modes * 2 * element_bytes(call.d_x.dtype));
 
   for_each_task(p, division, [&](const Task& task, const auto& discretize) {
     ModeSums totals(task.vectors);
-    float* d_scale = tokens ? scale_parts + (task.batch * division.blocks + task.block) * tokens + task.group : nullptr;
+    float* d_scale =
+        tokens ? scale_parts + (task.batch * division.blocks + task.block) * tokens + task.group : nullptr;
     task.for_each_scan([&](int64_t slot, bool reverse) {
       History history;
       Vector g[kTaskVectors];
@@ -132,7 +136,8 @@ static void backward(const BackwardCall& call) {
   add_parts(Lambda_parts, p.batch, 2 * all_modes, call.d_Lambda);
   add_parts(step_parts, p.batch, all_modes, call.d_step);
   for (int64_t batch = 0; tokens && batch < p.batch; ++batch) {
-    add_parts(scale_parts + batch * division.blocks * tokens, division.blocks, tokens, call.d_step_scale + batch * tokens);
+    add_parts(scale_parts + batch * division.blocks * tokens, division.blocks, tokens,
+              call.d_step_scale + batch * tokens);
   }
 }
 

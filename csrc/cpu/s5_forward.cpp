@@ -13,7 +13,8 @@ struct ForwardCall {
 };
 
 template <class Discretize>
-static void scan(const ForwardCall& call, const Task& task, const Discretize& discretize, int64_t slot, bool reverse) {
+static void scan(const ForwardCall& call, const Task& task, const Discretize& discretize, int64_t slot,
+                 bool reverse) {
   Vector h[kTaskVectors];
   ChunkBuffer x_buffer, out_buffer;
   const int64_t vectors = task.vectors, ahead = reverse ? -kChunkSteps : kChunkSteps;
@@ -29,8 +30,8 @@ static void scan(const ForwardCall& call, const Task& task, const Discretize& di
       const float scale = task.scale_at(time);
       if (task.restarts_at(time, reverse)) std::fill_n(h, vectors, Vector{});
       for (int64_t v = 0; v < vectors; ++v) {
-        prefetch_pairs(x[k + ahead], v);
-        prefetch_pairs(out[k + ahead], v);
+        prefetch_pairs(x, k + ahead, v);
+        prefetch_pairs(out, k + ahead, v);
         const Step<Floats> step = discretize(v, scale * task.mode[v].step);
         h[v] = mul_add(step.decay, h[v], step.gain * load_pairs(x[k], v));
         store_pairs(out[k], v, h[v]);
@@ -44,7 +45,8 @@ static void scan(const ForwardCall& call, const Task& task, const Discretize& di
 SSM_EXPORT int s5_scan_forward(const ForwardCall* call) {
   return status_of([&] {
     const Problem& p = call->problem;
-    prefer_huge_pages(call->out.data, p.batch * p.length * p.scans * p.state * 2 * element_bytes(call->out.dtype));
+    prefer_huge_pages(call->out.data,
+                      p.batch * p.length * p.scans * p.state * 2 * element_bytes(call->out.dtype));
     for_each_task(p, Division(p), [&](const Task& task, const auto& discretize) {
       task.for_each_scan([&](int64_t slot, bool reverse) { scan(*call, task, discretize, slot, reverse); });
     });

@@ -44,9 +44,11 @@ SSM_INLINE void store_pairs(float* row, int64_t vector, Vector value) {
 }
 
 // Asks for a vector's two cache lines. A task reads short pieces of long rows, which hardware foresees badly.
-SSM_INLINE void prefetch_pairs(const float* row, int64_t vector) {
-  __builtin_prefetch(row + 2 * kLanes * vector, 0, 2);
-  if (kLanes > 8) __builtin_prefetch(row + 2 * kLanes * vector + kLanes, 0, 2);
+SSM_INLINE void prefetch_pairs(Rows rows, int64_t row, int64_t vector) {
+  // As an integer, since the row may lie outside the tensor.
+  const uintptr_t address = reinterpret_cast<uintptr_t>(rows.data) + 4 * (row * rows.stride + 2 * kLanes * vector);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  if (kLanes > 8) __builtin_prefetch(reinterpret_cast<const void*>(address + 64), 0, 2);
 }
 
 // Room for one chunk of a tensor that cannot be used in place.
@@ -60,7 +62,8 @@ struct ChunkBuffer {
 struct Division {
   int64_t threads, block_modes = kTaskModes, blocks, tasks;
 
-  explicit Division(const Problem& p) : threads(useful_threads(p.threads, p.batch * p.length * p.scans * p.state)) {
+  explicit Division(const Problem& p)
+      : threads(useful_threads(p.threads, p.batch * p.length * p.scans * p.state)) {
     const auto count = [&] { return tasks = p.batch * p.groups * (blocks = ceil_div(p.state, block_modes)); };
     while (count() < threads && block_modes > kLanes) block_modes /= 2;
   }
@@ -102,9 +105,14 @@ struct Task {
   int64_t steps_in(int64_t chunk) const { return std::min(kChunkSteps, p.length - chunk * kChunkSteps); }
 
   Block chunk_of(const Sequence& s, int64_t slot, int64_t chunk) const {
-    const int64_t offset = batch * s.batch_stride + chunk * kChunkSteps * s.time_stride + slot * s.slot_stride +
-                           first_mode * s.mode_stride;
-    return {s.data + offset * element_bytes(s.dtype), s.dtype, steps_in(chunk), modes, s.time_stride, s.mode_stride,
+    const int64_t offset = batch * s.batch_stride + chunk * kChunkSteps * s.time_stride +
+                           slot * s.slot_stride + first_mode * s.mode_stride;
+    return {s.data + offset * element_bytes(s.dtype),
+            s.dtype,
+            steps_in(chunk),
+            modes,
+            s.time_stride,
+            s.mode_stride,
             s.part_stride};
   }
 
@@ -120,7 +128,9 @@ struct Task {
   }
 
   int64_t state_row(int64_t scan) const { return batch * p.scans + scan; }
-  int64_t checkpoint_row(int64_t scan, int64_t chunk) const { return (batch * p.scans + scan) * chunks + chunk; }
+  int64_t checkpoint_row(int64_t scan, int64_t chunk) const {
+    return (batch * p.scans + scan) * chunks + chunk;
+  }
 
   // The task's part of one row of a contiguous (rows, state, 2) array. A null array reads as zeros.
   void read_state(float* array, int64_t row, Vector* state) const {
@@ -141,7 +151,13 @@ struct Task {
 
  private:
   Block state_block(float* array, int64_t row) const {
-    return {reinterpret_cast<char*>(array + 2 * (row * p.state + first_mode)), DType::kFloat32, 1, modes, 0, 2, 1};
+    return {reinterpret_cast<char*>(array + 2 * (row * p.state + first_mode)),
+            DType::kFloat32,
+            1,
+            modes,
+            0,
+            2,
+            1};
   }
 };
 
@@ -154,7 +170,8 @@ class Discretizer {
  public:
   explicit Discretizer(const Task& task) : task_(task) {
     if constexpr (!kScaled) {
-      for (int64_t v = 0; v < task.vectors; ++v) fixed_[v] = Rule::discretize(task.mode[v], task.mode[v].step);
+      for (int64_t v = 0; v < task.vectors; ++v)
+        fixed_[v] = Rule::discretize(task.mode[v], task.mode[v].step);
     }
   }
 
@@ -170,7 +187,8 @@ void for_each_task(const Problem& p, const Division& division, const Body& body)
   parallel_for(division.threads, division.tasks, [&](int64_t index) {
     const Task task(p, division, index);
     if (p.bilinear) {
-      p.step_scale ? body(task, Discretizer<Bilinear, true>(task)) : body(task, Discretizer<Bilinear, false>(task));
+      p.step_scale ? body(task, Discretizer<Bilinear, true>(task))
+                   : body(task, Discretizer<Bilinear, false>(task));
     } else {
       p.step_scale ? body(task, Discretizer<ZeroOrderHold, true>(task))
                    : body(task, Discretizer<ZeroOrderHold, false>(task));

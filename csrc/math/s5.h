@@ -36,7 +36,8 @@ struct ZeroOrderHold {
   template <class T>
   static SSM_INLINE Step<T> discretize(const Mode<T>& mode, T delta) {
     const Complex<T> z = mode.Lambda * delta;
-    // By the half angle, e^z - 1 = expm1(Re z) - 2·e^(Re z)·sin·(sin - i·cos), which does not cancel at small z.
+    // By the half angle, e^z - 1 = expm1(Re z) - 2·e^(Re z)·sin·(sin - i·cos), which does not cancel at small
+    // z.
     const auto [modulus, modulus_m1] = exponential(z.re);
     const auto [sin, cos] = sin_cos_up_to_sign(0.5f * z.im);
     const T chord = (modulus + modulus) * sin;
@@ -45,7 +46,8 @@ struct ZeroOrderHold {
     // Δ·a - b does cancel there, so small z takes β = b·Δ·(1/2 + z/12 + O(z³)).
     const auto near_zero = squared_norm(z) < 0.03f;
     const Complex<T> series = Complex<T>{z.re + 6.0f, z.im} * (delta * (1.0f / 12));
-    const Complex<T> beta = where(near_zero, gain, decay * delta - gain) * where(near_zero, series, mode.inverse);
+    const Complex<T> beta =
+        where(near_zero, gain, decay * delta - gain) * where(near_zero, series, mode.inverse);
     return {decay, gain, decay, beta};
   }
 };
@@ -68,8 +70,8 @@ struct Sensitivity {
 
 // Takes the step from h, in place.
 template <class T>
-SSM_INLINE Sensitivity<T> step_with_sensitivity(const Mode<T>& mode, T delta, const Step<T>& step, Complex<T> x,
-                                                Complex<T>& h) {
+SSM_INLINE Sensitivity<T> step_with_sensitivity(const Mode<T>& mode, T delta, const Step<T>& step,
+                                                Complex<T> x, Complex<T>& h) {
   const Complex<T> sloped = step.sigma * h;
   h = mul_add(step.gain, x, step.decay * h);
   return {step.decay, step.gain, mul_add(mode.Lambda, sloped, step.sigma * x),

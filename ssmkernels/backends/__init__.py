@@ -17,6 +17,7 @@ KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # autograd's thread, where a thread-local choice would be lost.
 _forced: str | None = None
 _automatic: dict[tuple[str, torch.device, torch.dtype], str] = {}
+_complaints: set[str] = set()
 
 
 @contextlib.contextmanager
@@ -46,23 +47,31 @@ def obstacle(op: str, name: str, device: torch.device, dtype: torch.dtype) -> st
     return {"cpu": cpu, "triton": triton}[name].obstacle(device)
 
 
+def require(op: str, name: str, device: torch.device, dtype: torch.dtype) -> None:
+    if reason := obstacle(op, name, device, dtype):
+        raise RuntimeError(f"the {name} back end cannot run {op} on {device}: {reason}")
+
+
 def choose(op: str, tensor: torch.Tensor) -> str:
     """The back end for a call of `op` whose main input is `tensor`."""
     return _choose(op, tensor.device, tensor.dtype, _forced)
 
 
-@torch.compiler.assume_constant_result
 def _choose(op: str, device: torch.device, dtype: torch.dtype, forced: str | None) -> str:
     if forced is not None:
-        if reason := obstacle(op, forced, device, dtype):
-            raise RuntimeError(f"the {forced} back end cannot run {op} on {device}: {reason}")
+        require(op, forced, device, dtype)
         return forced
     key = (op, device, dtype)
     if key not in _automatic:
         _automatic[key], complaint = fastest(op, device, dtype)
-        if complaint:
+        if complaint and complaint not in _complaints:
+            _complaints.add(complaint)
             warnings.warn(complaint, stacklevel=4)
     return _automatic[key]
+
+
+# What torch.compiler.assume_constant_result does. Calling it would import Dynamo, and with that Triton.
+_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def fastest(op: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str | None]:

@@ -17,7 +17,12 @@ class Launch:
     """
 
     def __init__(self, kernel: Any, programs: int, *constants: Any, **options: Any) -> None:
-        self._kernel, self._grid, self._constants, self._options = kernel, (programs, 1, 1), constants, options
+        self._kernel, self._grid, self._constants, self._options = (
+            kernel,
+            (programs, 1, 1),
+            constants,
+            options,
+        )
         self._compiled: dict[tuple[bool | None, ...], Callable[..., None]] = {}
 
     def __call__(self, *tensors: Tensor | None) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssmkernels.ops.operators import is_traced
+from ssmkernels.ops.operators import is_traced, is_transformed
 
 # Under this many multiply-adds, oneDNN's set-up costs more than it saves.
 _SMALLEST_PRODUCT = 4_000_000
@@ -19,7 +19,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
-    if not _suits_onednn(x, weight):
+    if not _suits_onednn(x, weight, bias):
         return F.linear(x, weight, bias)
     return _OneDnnLinear.apply(x, weight, bias)
 
@@ -31,17 +31,18 @@ class Linear(torch.nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         _HAS_ONEDNN
         and x.is_cpu
         and not is_traced(x)
         and x.dtype == weight.dtype == torch.float32
-        and x.numel() * weight.shape[0] >= _SMALLEST_PRODUCT
-        and x.shape[-1] == weight.shape[1]
+        and x.shape[-1:] == weight.shape[1:]
+        and x.numel() * len(weight) >= _SMALLEST_PRODUCT
+        and (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], torch.float32))
         and torch.backends.mkldnn.enabled
         and not torch.is_autocast_enabled("cpu")
-        and not torch._C._are_functorch_transforms_active()
+        and not is_transformed()
     )
 
 
@@ -49,14 +50,17 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left @ right + bias through oneDNN, with no gradient."""
     # Gaps between a weight's rows would select oneDNN's reference loop, which is hundreds of times slower.
     weight = right.t() if right.is_contiguous() else right.t().contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left, weight, None if bias is None else bias.contiguous(), "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(
+        left, weight, None if bias is None else bias.contiguous(), "none", [], ""
+    )
 
 
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return product(x, weight.t(), bias)
+        # oneDNN returns a view, which autograd would not let the caller change in place.
+        return product(x, weight.t(), bias).detach()
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -8,7 +8,9 @@ import torch
 _library = torch.library.Library("ssmkernels", "DEF")
 
 
-def define(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Callable[..., Any]:
+def define(
+    name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]
+) -> Callable[..., Any]:
     """Register `run` as torch.ops.ssmkernels.<name>. `allocate` returns its results unfilled, for tracing."""
     _library.define(name + schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -19,7 +21,7 @@ def define(name: str, schema: str, run: Callable[..., Any], allocate: Callable[.
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether something is recording operators, so that a kernel must be called through torch's dispatcher.
 
-    Plain eager calls go around it: the dispatcher and its autograd wrapper would double the cost of a small call.
+    Eager calls go around it: the dispatcher and its autograd wrapper would double the cost of a small call.
     """
     return (
         torch.compiler.is_compiling()
@@ -27,6 +29,18 @@ def is_traced(tensor: torch.Tensor) -> bool:
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
     )
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is active. An autograd.Function then refuses."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def in_memory(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """Write out what torch keeps as a flag, as its dispatcher would: a negation, or zeros with no memory."""
+    if tensor is not None and (tensor.is_neg() or tensor._is_zerotensor()):
+        return tensor.clone()
+    return tensor
 
 
 def refuse_second_derivative(op: str) -> None:

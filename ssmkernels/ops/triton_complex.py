@@ -73,7 +73,10 @@ def pack(a, DTYPE: tl.constexpr):
         real, imaginary = a[0].to(tl.uint32, bitcast=True), a[1].to(tl.uint32, bitcast=True)
         return real.to(tl.uint64) | imaginary.to(tl.uint64) << 32
     else:
-        real, imaginary = a[0].to(DTYPE).to(tl.uint16, bitcast=True), a[1].to(DTYPE).to(tl.uint16, bitcast=True)
+        real, imaginary = (
+            a[0].to(DTYPE).to(tl.uint16, bitcast=True),
+            a[1].to(DTYPE).to(tl.uint16, bitcast=True),
+        )
         return real.to(tl.uint32) | imaginary.to(tl.uint32) << 16
 
 

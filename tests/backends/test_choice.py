@@ -21,6 +21,7 @@ needs_cpu_kernels = pytest.mark.skipif(CPU.absence is not None, reason=str(CPU.a
 @pytest.fixture(autouse=True)
 def _nothing_chosen_yet(monkeypatch):
     monkeypatch.setattr(backends, "_automatic", {})
+    monkeypatch.setattr(backends, "_complaints", set())
     monkeypatch.setattr(triton, "obstacle", triton.obstacle.__wrapped__)
 
 

@@ -172,3 +172,9 @@ def test_the_module_replaces_torchs_eager_and_compiled():
     assert took_onednn(layer(x))
     for call in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
         assert relative_error(call(x), theirs(x)) <= OUTPUT_BOUND
+
+
+def test_the_result_may_be_changed_in_place():
+    x, weight = torch.randn(4, 64, 128, requires_grad=True), torch.randn(256, 128)
+    (ours,) = torch.autograd.grad(linear(x, weight).mul_(2).sum(), x)
+    torch.testing.assert_close(ours, 2 * weight.sum(0).expand_as(x), rtol=1e-4, atol=1e-4)

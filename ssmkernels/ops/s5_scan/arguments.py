@@ -20,12 +20,8 @@ def make_problem(
     seq_idx: Tensor | None,
 ) -> Problem:
     """Every conversion here is differentiable, and free for an argument that is already in form."""
-    check_tensor("x", x, FLOATS)
+    _check_x(x)
     shape = x.shape
-    if len(shape) not in (4, 5) or shape[-1] != 2:
-        raise ValueError(
-            f"x has shape {tuple(shape)}; expected (batch, length, state, 2) or (batch, length, groups, state, 2)"
-        )
     check_choice("discretization", discretization, ("zoh", "bilinear"))
     directions = _directions(direction, count_groups(x))
     device = x.device
@@ -41,12 +37,44 @@ def make_problem(
         check_tensor("step_scale", step_scale, FLOATS, device)
         step_scale = _scale_for_each_token(step_scale, shape[:-2], dtype)
     if initial_state is not None:
-        initial_state = _pairs("initial_state", initial_state, (shape[0], *state_shape(x, directions)), device, dtype)
+        initial_state = _pairs(
+            "initial_state", initial_state, (shape[0], *state_shape(x, directions)), device, dtype
+        )
     if seq_idx is not None:
         check_tensor("seq_idx", seq_idx, INTEGERS, device)
         check_shape("seq_idx", seq_idx, shape[:2])
         seq_idx = _dense(seq_idx, torch.int64)
-    return Problem(x, Lambda, step, step_scale, initial_state, seq_idx, directions, discretization == "bilinear")
+    return Problem(
+        x, Lambda, step, step_scale, initial_state, seq_idx, directions, discretization == "bilinear"
+    )
+
+
+def recheck(problem: Problem) -> Problem:
+    """Check a problem that a traced program rebuilt from new inputs, and make its small tensors dense."""
+    x = problem.x
+    _check_x(x)
+    forms = {
+        "Lambda": (x.shape[2:], torch.float32),
+        "step": (x.shape[2:-1], torch.float32),
+        "step_scale": (x.shape[:-2], torch.float32),
+        "initial_state": ((x.shape[0], *state_shape(x, problem.directions)), torch.float32),
+        "seq_idx": (x.shape[:2], torch.int64),
+    }
+    if len(problem.directions) not in (1, count_groups(x)):
+        raise ValueError(f"x has {count_groups(x)} groups; expected {len(problem.directions)}, as when traced")
+    dense = {}
+    for name, (shape, dtype) in forms.items():
+        if (tensor := getattr(problem, name)) is not None:
+            check_tensor(name, tensor, [dtype], x.device)
+            check_shape(name, tensor, shape)
+            dense[name] = tensor.contiguous()
+    return problem._replace(**dense)
+
+
+def _check_x(x: Tensor) -> None:
+    check_tensor("x", x, FLOATS)
+    if x.ndim not in (4, 5) or x.shape[-1] != 2:
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected (batch, length, [groups], state, 2)")
 
 
 def _directions(direction: str | Sequence[str], groups: int) -> tuple[int, ...]:
@@ -64,7 +92,9 @@ def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 
 
-def _pairs(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Tensor:
+def _pairs(
+    name: str, tensor: Tensor, shape: Sequence[int], device: torch.device, dtype: torch.dtype
+) -> Tensor:
     """A complex argument, given as such or as real pairs, as real pairs of `shape`."""
     check_tensor(name, tensor, FLOATS_OR_COMPLEX, device)
     if tensor.is_complex():

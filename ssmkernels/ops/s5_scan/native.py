@@ -6,7 +6,14 @@ import functools
 from torch import Tensor
 
 from ssmkernels.backends.cpu import DTYPE_CODES, address, call
-from ssmkernels.ops.s5_scan.problem import Gradients, Outputs, Problem, count_groups, count_scans, five_strides
+from ssmkernels.ops.s5_scan.problem import (
+    Gradients,
+    Outputs,
+    Problem,
+    count_groups,
+    count_scans,
+    five_strides,
+)
 
 CHECKPOINT_STEPS = 16  # kChunkSteps in csrc/cpu/s5_task.h
 

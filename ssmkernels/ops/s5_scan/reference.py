@@ -1,6 +1,7 @@
 """The S5 scan in plain PyTorch."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -30,16 +31,16 @@ def scan(problem: Problem) -> tuple[Tensor, Tensor]:
     else:
         initial = _complex(problem.initial_state).reshape(batch, len(scans), state)
 
-    # One axis for all scans, each with time in its own order.
-    source = x.new_tensor([group for group, _ in scans], dtype=torch.long)
-    reverse = x.new_tensor([backward for _, backward in scans], dtype=torch.bool)[:, None]
+    def in_scan_order(tensor: Tensor, sources: Sequence[int]) -> Tensor:
+        """One slice of the third axis for each scan, with time reversed for those that run backward."""
+        slices = tensor.split(1, dim=2)
+        turned = [slices[i].flip(1) if back else slices[i] for i, back in zip(sources, backward, strict=True)]
+        return torch.cat(turned, dim=2) if scans else tensor
 
-    def orient(tensor: Tensor) -> Tensor:
-        return torch.where(reverse, tensor.flip(1), tensor)
-
-    decay, drive = orient(decay.expand_as(x)[:, :, source]), orient((gain * x)[:, :, source])
+    sources, backward = [group for group, _ in scans], [back for _, back in scans]
+    decay, drive = in_scan_order(decay.expand_as(x), sources), in_scan_order(gain * x, sources)
     if problem.seq_idx is not None:
-        ids = orient(problem.seq_idx[:, :, None, None])
+        ids = in_scan_order(problem.seq_idx[:, :, None, None], [0] * len(scans))
         decay = torch.where(ids == torch.cat([ids[:, :1], ids[:, :-1]], dim=1), decay, 0)
 
     states = [initial]
@@ -47,7 +48,7 @@ def scan(problem: Problem) -> tuple[Tensor, Tensor]:
         states.append(decay_t * states[-1] + drive_t)
 
     # An empty sequence still has to depend on its inputs, so that they get zero gradients.
-    out = orient(torch.stack(states[1:], dim=1)) if length else drive
+    out = in_scan_order(torch.stack(states[1:], dim=1), range(len(scans))) if length else drive
     return (
         _pairs(out).reshape(batch, length, *shape).to(problem.x.dtype),
         _pairs(states[-1]).reshape(batch, *shape),

@@ -103,7 +103,7 @@ def make_plan(
     span_tiles = max(1, cdiv(tiles, triton_plan.count_spans(max(programs, 1), tiles, tiling)))
     spans = max(1, cdiv(tiles, span_tiles))
     sizes = (length, spans, span_tiles * form.rows)
-    options = {"num_warps": min(32, tiling.rows * tiling.modes // 32), "maxnreg": tiling.registers}
+    options = {"num_warps": tiling.rows * tiling.modes // 32, "maxnreg": tiling.registers}
 
     all_modes, tokens = groups * state, length * groups
     sum_programs = cdiv(3 * all_modes, _SUM_COLUMNS) + scaled * batch * cdiv(tokens, _SUM_TOKENS)

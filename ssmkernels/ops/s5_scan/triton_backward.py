@@ -37,7 +37,19 @@ def s5_backward(
         if runs:
             g = tiles.enter_span(d_last_state, summaries, scan, place, 1 - reverse, FORM)
             g, sums = _walk(
-                inputs, step_scale, seq_idx, checkpoints, d_x, scale_sums, g, sums, mode, scan, place, reverse, FORM
+                inputs,
+                step_scale,
+                seq_idx,
+                checkpoints,
+                d_x,
+                scale_sums,
+                g,
+                sums,
+                mode,
+                scan,
+                place,
+                reverse,
+                FORM,
             )
             tiles.leave_span(d_initial_state, g, scan, place, 1 - reverse, FORM)
         # The second direction adds to what other threads stored for the first.
@@ -53,7 +65,9 @@ def s5_backward(
 
 
 @triton.jit
-def _fetch(inputs, step_scale, seq_idx, checkpoints, position, scan, place, REVERSE: tl.constexpr, FORM: tl.constexpr):
+def _fetch(
+    inputs, step_scale, seq_idx, checkpoints, position, scan, place, REVERSE: tl.constexpr, FORM: tl.constexpr
+):
     tile = tiles.tile_at(position, place, 1 - REVERSE, FORM)
     return (
         tiles.fetch_tokens(step_scale, seq_idx, tile, place, REVERSE, FORM),
@@ -77,9 +91,13 @@ def _walk(
     for position in range(0, place.count, FORM.rows):
         if FORM.prefetch:
             tokens, h, raw_x, raw_d_out = fetched
-            fetched = _fetch(inputs, step_scale, seq_idx, checkpoints, position + FORM.rows, scan, place, REVERSE, FORM)
+            fetched = _fetch(
+                inputs, step_scale, seq_idx, checkpoints, position + FORM.rows, scan, place, REVERSE, FORM
+            )
         else:
-            tokens, h, raw_x, raw_d_out = _fetch(inputs, step_scale, seq_idx, checkpoints, position, scan, place, REVERSE, FORM)
+            tokens, h, raw_x, raw_d_out = _fetch(
+                inputs, step_scale, seq_idx, checkpoints, position, scan, place, REVERSE, FORM
+            )
         tile = tiles.tile_at(position, place, 1 - REVERSE, FORM)
 
         history = ()
@@ -87,7 +105,13 @@ def _walk(
             scale, decay, gain, carry = tiles.prepare_step(mode, tokens, k, FORM)
             carried_h = cx.mul(carry, h)
             # Under zero-order hold σ is the decay, so σ·h is a by-product.
-            kept = (scale, decay, gain, carry, tiles.unless_restart(h, tokens, k) if FORM.bilinear else carried_h)
+            kept = (
+                scale,
+                decay,
+                gain,
+                carry,
+                tiles.unless_restart(h, tokens, k) if FORM.bilinear else carried_h,
+            )
             history += (kept,)
             h = cx.mul_add(gain, tiles.widen(raw_x[k], inputs[0]), carried_h)
 
@@ -111,7 +135,9 @@ def _walk(
             d_input = cx.mul(cx.conj(gain), g)
             at = tiles.offset(k, REVERSE)
             if ADDS:
-                d_input = cx.add(d_input, cx.load(d_x, first + at * (FORM.groups * FORM.state), (at < steps) & ran_forward))
+                d_input = cx.add(
+                    d_input, cx.load(d_x, first + at * (FORM.groups * FORM.state), (at < steps) & ran_forward)
+                )
             cx.store(d_x, first + at * (FORM.groups * FORM.state), d_input, at < steps)
 
             sigma, beta = slopes(mode, scale * step if FORM.scaled else step, decay, gain, FORM.bilinear)
@@ -178,12 +204,16 @@ def s5_add_sums(
             total += tl.load(mode_sums + part * (3 * ALL_MODES) + column, exists, other=0.0)
         result = tl.sum(total, 0)
         tl.store(d_Lambda + column, result, column < 2 * ALL_MODES)
-        tl.store(d_step + (column - 2 * ALL_MODES), result, (column >= 2 * ALL_MODES) & (column < 3 * ALL_MODES))
+        tl.store(
+            d_step + (column - 2 * ALL_MODES), result, (column >= 2 * ALL_MODES) & (column < 3 * ALL_MODES)
+        )
     elif scale_sums is not None:
         pieces = tl.cdiv(tokens, TOKENS)
         batch, piece = (program - MODE_PROGRAMS) // pieces, (program - MODE_PROGRAMS) % pieces
         token = piece * TOKENS + tl.arange(0, TOKENS)
         d_scale = tl.zeros((TOKENS,), tl.float32)
         for block in tl.range(BLOCKS, loop_unroll_factor=min(BLOCKS, 16)):
-            d_scale += tl.load(scale_sums + (batch * BLOCKS + block) * tokens + token, token < tokens, other=0.0)
+            d_scale += tl.load(
+                scale_sums + (batch * BLOCKS + block) * tokens + token, token < tokens, other=0.0
+            )
         tl.store(d_step_scale + batch * tokens + token, d_scale, token < tokens)

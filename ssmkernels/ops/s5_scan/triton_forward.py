@@ -31,7 +31,9 @@ def s5_forward(
         runs, scan = tiles.find_scan(place, reverse, FORM)
         if runs:
             state = tiles.enter_span(initial_state, summaries, scan, place, reverse, FORM)
-            state = _walk(source, step_scale, seq_idx, out, checkpoints, state, mode, scan, place, reverse, FORM)
+            state = _walk(
+                source, step_scale, seq_idx, out, checkpoints, state, mode, scan, place, reverse, FORM
+            )
             tiles.leave_span(last_state, state, scan, place, reverse, FORM)
 
 

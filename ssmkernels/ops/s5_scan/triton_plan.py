@@ -11,7 +11,7 @@ SEGMENT_STEPS = 8
 
 
 class Tiling(NamedTuple):
-    """A tile of rows × modes threads. `modes` is at least SEGMENT_STEPS and at most a warp."""
+    """A tile of rows × modes threads, a warp or more. `modes` is from SEGMENT_STEPS to 32."""
 
     rows: int
     modes: int
@@ -20,8 +20,12 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(sequences: int, state: int, backward: bool) -> Tiling:
-    """The tile for `sequences` = batch·groups·state scans. The length has no say, so none brings a compilation."""
-    return Tiling(16, 8)
+    """The tile for `sequences` = batch·groups·state scans. Lengths have no say, so none compiles anew."""
+    modes = min(32, max(SEGMENT_STEPS, next_power_of_2(state)))
+    if sequences >= 32768:
+        return Tiling(32 // modes, modes)
+    modes = min(16, modes)
+    return Tiling(128 // modes, modes)
 
 
 def count_spans(programs: int, tiles: int, tiling: Tiling) -> int:

@@ -55,7 +55,9 @@ def find_scan(place, REVERSE: tl.constexpr, FORM: tl.constexpr):
 @triton.jit
 def load_mode(Lambda, step, place, FORM: tl.constexpr):
     index = place.group * FORM.state + place.mode
-    return make_mode(cx.load_unaligned(Lambda, index, place.live), tl.load(step + index, place.live, other=0.0))
+    return make_mode(
+        cx.load_unaligned(Lambda, index, place.live), tl.load(step + index, place.live, other=0.0)
+    )
 
 
 @triton.jit
@@ -104,7 +106,14 @@ def offset(k, REVERSE: tl.constexpr):
 
 @triton.jit
 def fetch(
-    source, slot, tile, place, SLOTS: tl.constexpr, DENSE: tl.constexpr, REVERSE: tl.constexpr, FORM: tl.constexpr
+    source,
+    slot,
+    tile,
+    place,
+    SLOTS: tl.constexpr,
+    DENSE: tl.constexpr,
+    REVERSE: tl.constexpr,
+    FORM: tl.constexpr,
 ):
     """Start loading each step of a (batch, length, slots, state, 2) tensor, given as (pointer, *strides)."""
     pointer, batch_stride, time_stride, slot_stride, mode_stride, part_stride = source
@@ -117,12 +126,17 @@ def fetch(
             at = offset(k, REVERSE)
             raw += ((tl.load(words + at * (SLOTS * FORM.state), at < steps, other=0),),)
     else:
+        # The interpreter ignores the strides' declared type, and their multiples may not fit in 32 bits.
+        time_stride, slot_stride = tl.cast(time_stride, tl.int64), tl.cast(slot_stride, tl.int64)
+        mode_stride = tl.cast(mode_stride, tl.int64)
         parts = pointer + place.batch * batch_stride + slot * slot_stride + place.mode * mode_stride
         parts += tile.time * time_stride
         for k in tl.static_range(STEPS):
             at = offset(k, REVERSE)
             real = parts + at * time_stride
-            raw += ((tl.load(real, at < steps, other=0.0), tl.load(real + part_stride, at < steps, other=0.0)),)
+            raw += (
+                (tl.load(real, at < steps, other=0.0), tl.load(real + part_stride, at < steps, other=0.0)),
+            )
     return raw
 
 
@@ -227,7 +241,9 @@ def enter_span(initial, summaries, scan, place, DESCENDING: tl.constexpr, FORM: 
     zero = zeros(place)
     state = zero, zero
     if initial is not None:
-        state = cx.add(state, cx.load_unaligned(initial, state_index(place.batch, scan, place, FORM), place.live))
+        state = cx.add(
+            state, cx.load_unaligned(initial, state_index(place.batch, scan, place, FORM), place.live)
+        )
     earlier = place.spans - 1 - place.span if DESCENDING else place.span
     for start in range(0, earlier, FORM.rows):
         position = start + place.row
