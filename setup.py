@@ -26,7 +26,7 @@ X86_BUILDS = {
 }
 FLAGS = "-std=c++17 -O3 -ffp-contract=fast -fPIC -fvisibility=hidden -pthread -Wall -Wextra"
 SKIPPED = """
-WARNING: ssmkernels is skipping its CPU kernels, which need gcc 12 or clang 13 or later, on Linux or macOS.
+WARNING: ssmkernels is skipping its CPU kernels, which need gcc 11 or clang 13 or later, on Linux or macOS.
 CPU tensors will run on the slow reference; GPUs are not affected. To get the kernels, install such a compiler
 (or name it in CXX) and repeat the install with --force-reinstall --no-deps --no-cache-dir.
 """
@@ -53,7 +53,7 @@ def find_compiler() -> str | None:
         # On Linux, gcc's OpenMP shares torch's thread pool. Any other would start a second runtime.
         if int(macros.get("__clang_major__", 0)) >= 13:
             return command
-        if "__clang__" not in macros and int(macros.get("__GNUC__", 0)) >= 12:
+        if "__clang__" not in macros and int(macros.get("__GNUC__", 0)) >= 11:
             return f"{command} -fopenmp" if sys.platform == "linux" else command
     return None
 

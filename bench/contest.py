@@ -31,7 +31,7 @@ class Contender:
 
 @dataclasses.dataclass
 class Contest:
-    """Contenders are built one at a time, so that a peer that is missing or too large costs only its own entry."""
+    """Contenders are built on demand, so that a missing or oversized peer costs only its own entry."""
 
     contenders: Mapping[str, Callable[[], Contender]]
     moved_bytes: int | None = None  # the least memory traffic of forward with backward, if that is the limit

@@ -20,6 +20,8 @@ _SANITIZER_TOOLS = ("memcheck", "racecheck")
 def run(stages: Sequence[str], path: Path, dry_run: bool, commit: str | None) -> int:
     """Returns the exit status: 1 if a stage failed."""
     record.begin(path, _device(dry_run), commit)
+    if dry_run:
+        os.environ["TRITON_INTERPRET"] = "1"
     failed = False
     for stage in stages:
         try:
@@ -74,7 +76,6 @@ def _run_stage(stage: str, path: Path, dry_run: bool) -> None:
         print(_sanitize(path, dry_run))
     elif stage == "sweep":
         if dry_run:
-            os.environ["TRITON_INTERPRET"] = "1"
             from tests.backends import triton_interpreter
 
             triton_interpreter.install()

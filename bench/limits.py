@@ -34,13 +34,19 @@ class _ProductRecorder(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def _product_transposed(left: Tensor, right: Tensor) -> Tensor:
+    return product(right.t(), left.t()).t()
+
+
 def products_of(call: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
-    """The matrix products of `call`, each through whichever of `torch.mm` and our `product` is faster."""
+    """The matrix products of `call`, each in the fastest way that `torch.mm` or our `product` offers."""
     with _ProductRecorder() as recorder:
         call()
     chosen = []
     for left, right in recorder.operands:
-        ways = [lambda way=way, pair=(left, right): way(*pair) for way in (torch.mm, product)]
+        ways = [
+            lambda way=way, pair=(left, right): way(*pair) for way in (torch.mm, product, _product_transposed)
+        ]
         times = (
             medians({way: Run(way, waiter(device)) for way in ways}, 3, 0)
             if device.type == "cpu"

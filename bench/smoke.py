@@ -10,7 +10,7 @@ from bench.timing import in_cuda_graph, waiter
 
 
 def run(device: torch.device, graphs: bool) -> str:
-    """Raises if two ways of launching disagree. The sizes leave partial tiles and split time across programs."""
+    """Raises if two ways of launching disagree. The sizes leave partial tiles and split time in spans."""
     torch.manual_seed(0)
     length = 1100 if device.type == "cuda" else 11
     shapes = [(2, length, 2, 19, 2), (2, 19, 2), (2, 19), (2, length, 2), (2, 3, 19, 2)]

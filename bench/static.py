@@ -1,4 +1,4 @@
-"""`python -m bench static`: what the compiler makes of the real GPU launches. Counts guide tuning; none is a speed."""
+"""What the compiler makes of the real GPU launches. The counts guide tuning; none is a speed."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -75,13 +75,11 @@ def inspect(capability: int) -> Iterator[dict[str, Any]]:
 
 
 def run(capabilities: list[int]) -> int:
-    """Print a table for each architecture. Returns the exit status: 1 if a launch fails its resource check."""
+    """Print a table for each architecture. Returns 1 if a launch fails its resource check, else 0."""
     failed = False
     for capability in capabilities:
         rows = list(inspect(capability))
-        print(
-            f"\nsm_{capability}. Counts are per state update; resident warps are per multiprocessor of an H100.\n"
-        )
+        print(f"\nsm_{capability}. Counts are per state update; resident warps per H100 multiprocessor.\n")
         print(tabulate(rows, "keys", "github", floatfmt=".1f"))
         failed |= any(row["verdict"] != "ok" for row in rows)
     return int(failed)

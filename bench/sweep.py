@@ -1,4 +1,4 @@
-"""Timing the S5 kernels under other launch settings. ssmkernels/ops/s5_scan/triton_plan.py holds the winners."""
+"""Timing the S5 kernels under other launch settings. `triton_plan` holds the winners."""
 
 import contextlib
 import itertools

@@ -29,7 +29,7 @@ def seconds_for(run: Run, calls: int = 1) -> float:
 
 
 def medians(runs: Mapping[Any, Run], rounds: int, sample_seconds: float) -> dict[Any, float]:
-    """Each run's median time. The runs take turns, so that a drift of the machine's speed reaches them all."""
+    """Each run's median time. The runs take turns, so that a drift in speed reaches them all."""
     calls = {}
     for name, run in runs.items():
         once = seconds_for(run)

@@ -4,7 +4,6 @@ Each variate's look-back window becomes one token, and three branches scan those
 therefore run over the variates, not over time. Checkpoints store the parameters under their names here.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -12,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmkernels.models.decompssm_config import ATTENTION_HEADS, DecompSSMConfig, Direction
+from ssmkernels.models.gram import gram
 from ssmkernels.nn.dropout import Dropout
-from ssmkernels.nn.linear import Linear
+from ssmkernels.nn.linear import Linear, linear
 from ssmkernels.nn.s5 import S5
 from ssmkernels.ops.checks import FLOATS, check_tensor
 from ssmkernels.ops.s5_scan import s5_scan
@@ -41,12 +41,11 @@ class DecompSSM(nn.Module):
         if not config.use_adl:
             return forecast, forecast.new_zeros(())
         # Sums over whole samples need the forecast's precision, also under autocast.
-        components = [component.to(forecast.dtype) for component in components]
-        trend, seasonal, residual = components
-        reconstruction = F.mse_loss(trend + seasonal + residual, embedded.to(forecast.dtype))
-        loss = config.reconstruction_weight * reconstruction + config.orthogonality_weight * _overlap(
-            components
-        )
+        products = gram([part.to(forecast.dtype).flatten(1) for part in (*components, embedded)])
+        # ‖trend + seasonal + residual − embedded‖², multiplied out.
+        squared_error = products[:, :3, :3].sum() - 2 * products[:, :3, 3].sum() + products[:, 3, 3].sum()
+        loss = config.reconstruction_weight * squared_error / embedded.numel()
+        loss = loss + config.orthogonality_weight * _overlap(products[:, :3, :3])
         return forecast, config.auxiliary_weight * loss
 
     def _forecast(self, history: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
@@ -57,7 +56,7 @@ class DecompSSM(nn.Module):
         components = [embedded] * 3 if self.branches is None else self.branches(embedded)
         if self.context is not None:
             components = [self.context(component) for component in components]
-        forecast = self.head(torch.cat(components, dim=-1)).mT
+        forecast = self.head(*components).mT
         return forecast * deviation + mean, embedded, components
 
     def _check(self, history: Tensor) -> None:
@@ -111,7 +110,7 @@ class Branch(nn.Module):
         return self.input_norm(embedded + self.position)
 
     def finish(self, mixed: Tensor) -> Tensor:
-        return self.dropout(self.output_norm(mixed * self.gate(mixed).sigmoid()))
+        return self.dropout(self.output_norm(mixed * self.gate(mixed).sigmoid_()))
 
 
 class StepPredictor(nn.Module):
@@ -133,7 +132,7 @@ class StepPredictor(nn.Module):
         mixing = self.second.weight[0]
         slope = (mixing[:, None] * self.first.weight).sum(0)
         intercept = (mixing * self.first.bias).sum() + self.second.bias
-        logit = (tokens.mean(-1) * slope if self.reads_mean else tokens @ slope) + intercept
+        logit = (_mean(tokens, -1) * slope if self.reads_mean else tokens @ slope) + intercept
         return (F.softplus(logit.clamp(-5, 5)) + 0.01).clamp(max=2)
 
 
@@ -147,7 +146,7 @@ class GlobalContext(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.norm(tokens + self.gate_logit.sigmoid() * self.projection(tokens.mean(1, keepdim=True)))
+        return self.norm(tokens + self.gate_logit.sigmoid() * self.projection(_mean(tokens, 1)[:, None]))
 
 
 class Perceptron(nn.Module):
@@ -161,8 +160,13 @@ class Perceptron(nn.Module):
         self.dropout = Dropout(dropout)
         self.second = Linear(hidden, outputs)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.second(self.dropout(self.activation(self.norm(self.first(x)))))
+    def forward(self, *parts: Tensor) -> Tensor:
+        """The input is `parts` side by side. Each meets its own columns of the weight, so none is copied."""
+        weights = self.first.weight.chunk(len(parts), dim=1) if len(parts) > 1 else [self.first.weight]
+        hidden = linear(parts[0], weights[0], self.first.bias)
+        for part, weight in zip(parts[1:], weights[1:], strict=True):
+            hidden += linear(part, weight)
+        return self.second(self.dropout(self.activation(self.norm(hidden))))
 
 
 def _normalize(history: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -194,11 +198,12 @@ def _attend(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list[Tensor
     ]
 
 
-def _overlap(components: Sequence[Tensor]) -> Tensor:
+def _overlap(products: Tensor) -> Tensor:
     """The sum over pairs of components of |cosine|, with the cosine averaged over the batch first."""
-    flat = [component.flatten(1) for component in components]
-    norms = [torch.linalg.vector_norm(vector, dim=1).clamp(min=1e-8) for vector in flat]
-    cosines = [
-        (flat[i] * flat[j]).sum(1) / (norms[i] * norms[j]) for i, j in itertools.combinations(range(3), 2)
-    ]
-    return torch.stack(cosines).mean(1).abs().sum()
+    norms = products.diagonal(dim1=1, dim2=2).clamp(min=1e-16).sqrt()
+    return (products / (norms[:, :, None] * norms[:, None])).mean(0).abs().triu(1).sum()
+
+
+def _mean(tokens: Tensor, dim: int) -> Tensor:
+    """`Tensor.mean` would write out a full-size gradient, where a sum's stays a view."""
+    return tokens.sum(dim) / tokens.shape[dim]

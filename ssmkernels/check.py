@@ -43,9 +43,8 @@ def run() -> int:
         for op in backends.FUSED_BACKENDS_OF:
             passed &= _report(op, device)
     if len(devices) == 1:
-        print(
-            f"\ncuda: {'torch sees no GPU' if torch.backends.cuda.is_built() else 'this build of torch has no CUDA'}"
-        )
+        reason = "torch sees no GPU" if torch.backends.cuda.is_built() else "this build of torch has no CUDA"
+        print(f"\ncuda: {reason}")
     return int(not passed)
 
 

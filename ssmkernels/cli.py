@@ -23,9 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _check(_: argparse.Namespace) -> int:
-    from ssmkernels import check
+    from ssmkernels.check import run
 
-    return check.run()
+    return run()
 
 
 def _train(arguments: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""A training step of DecompSSM's `authors` preset, with Adam, against the same model on s5-pytorch's layer."""
+"""A training step of DecompSSM's `authors` preset, with Adam, against the same model on s5-pytorch."""
 
 import copy
 from collections.abc import Callable
@@ -20,9 +20,10 @@ _LOOKBACK = _HORIZON = 96
 class _BranchesOnS5Pytorch(nn.Module):
     def __init__(self, ours: Any) -> None:
         super().__init__()
-        self.branches: Any = nn.ModuleList([ours.trend, ours.seasonal, ours.residual])
-        for branch in self.branches:
+        branches = [ours.trend, ours.seasonal, ours.residual]
+        for branch in branches:
             branch.s5 = as_s5_pytorch(branch.s5)
+        self.branches: Any = nn.ModuleList(branches)
 
     def forward(self, embedded: Tensor) -> list[Tensor]:
         return [self._run(branch, branch.prepare(embedded)) for branch in self.branches]

@@ -25,7 +25,7 @@ def make_inputs(setting: Setting) -> tuple[list[Tensor], Tensor]:
 
 def build(setting: Setting) -> Contest:
     inputs, d_out = make_inputs(setting)
-    contenders = {
+    contenders: dict[str, s5_scan_peers.Peer] = {
         OURS: functools.partial(differentiated, ssmkernels.s5_scan),
         **s5_scan_peers.for_setting(setting),
     }

@@ -114,7 +114,7 @@ def _discretize(x: Tensor, Lambda: Tensor, step: Tensor, scale: Tensor) -> tuple
 
 
 class _Loop(torch.autograd.Function):
-    """One in-place operation for each step, with the adjoint written out so that autograd records none of them."""
+    """One in-place operation for each step, with the adjoint written out so that autograd records none."""
 
     @staticmethod
     def forward(ctx: Any, decay: Tensor, drive: Tensor) -> Tensor:

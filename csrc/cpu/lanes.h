@@ -54,21 +54,31 @@ SSM_INLINE void store(float* target, Floats value) { std::memcpy(target, &value,
 
 namespace detail {
 
+// gcc has clang's spelling only from version 12.
+template <int... I>
+SSM_INLINE Floats shuffle(Floats low, Floats high) {
+#ifdef __clang__
+  return __builtin_shufflevector(low, high, I...);
+#else
+  return __builtin_shuffle(low, high, Ints{I...});
+#endif
+}
+
 constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>{};
 
 template <int First, int... I>
 SSM_INLINE Floats every_other(Floats low, Floats high, std::integer_sequence<int, I...>) {
-  return __builtin_shufflevector(low, high, (First + 2 * I)...);
+  return shuffle<(First + 2 * I)...>(low, high);
 }
 
 template <int First, int... I>
 SSM_INLINE Floats alternate(Floats even, Floats odd, std::integer_sequence<int, I...>) {
-  return __builtin_shufflevector(even, odd, (First + I / 2 + I % 2 * kLanes)...);
+  return shuffle<(First + I / 2 + I % 2 * kLanes)...>(even, odd);
 }
 
 template <int Distance, int... I>
 SSM_INLINE float fold(Floats x, std::integer_sequence<int, I...> lanes) {
-  x += __builtin_shufflevector(x, x, (I ^ Distance)...);
+  x += shuffle<(I ^ Distance)...>(x, x);
   if constexpr (Distance > 1) return fold<Distance / 2>(x, lanes);
   return x[0];
 }

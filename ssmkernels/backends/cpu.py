@@ -32,7 +32,10 @@ def obstacle(device: torch.device) -> str | None:
     if device.type != "cpu":
         return "it takes CPU tensors only"
     if library_path() is None:
-        return "ssmkernels was installed without a C++ compiler; install g++ or clang++ and reinstall it"
+        return (
+            "ssmkernels was installed without a supported C++ compiler; "
+            "install gcc 11 or clang 13 or later, and reinstall it with --no-cache-dir"
+        )
     try:
         _library()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Dropout with a cheaper mask on the CPU, where torch draws one random double for each element, on one thread."""
+"""Dropout with a cheaper mask on the CPU, where torch draws a random double for each element in turn."""
 
 import torch
 from torch import Tensor

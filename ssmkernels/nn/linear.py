@@ -4,6 +4,7 @@ torch sends float32 products to MKL, which reaches half of oneDNN's rate on AMD 
 fused, those products are most of a layer's time.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and x.shape[-1:] == weight.shape[1:]
         and x.numel() * len(weight) >= _SMALLEST_PRODUCT
         and (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], torch.float32))
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
         and not is_transformed()
     )
@@ -53,6 +54,13 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(
         left, weight, None if bias is None else bias.contiguous(), "none", [], ""
     )
+
+
+def _weight_gradient(multiply: Callable[[Tensor, Tensor], Tensor], d_rows: Tensor, rows: Tensor) -> Tensor:
+    """d_rowsᵀ @ rows. oneDNN copies a transposed left operand, so the narrower of the two goes there."""
+    if d_rows.shape[1] <= rows.shape[1]:
+        return multiply(d_rows.t(), rows)
+    return multiply(rows.t(), d_rows).t()
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -70,6 +78,6 @@ class _OneDnnLinear(torch.autograd.Function):
         rows, d_rows = x.reshape(-1, x.shape[-1]), d_out.reshape(-1, d_out.shape[-1])
         return (
             multiply(d_out, weight) if needs_x else None,
-            multiply(d_rows.t(), rows) if needs_weight else None,
+            _weight_gradient(multiply, d_rows, rows) if needs_weight else None,
             d_rows.sum(0) if needs_bias else None,
         )

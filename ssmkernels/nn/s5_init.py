@@ -13,7 +13,7 @@ _TRUNCATED_STD = 0.87962566103423978
 
 
 def hippo_modes(state: int, block_count: int) -> tuple[Tensor, Tensor]:
-    """Eigenvalues (state,) and eigenvectors (state, state) of `block_count` blocks of HiPPO-LegS's normal part."""
+    """Eigenvalues and eigenvectors of `block_count` blocks of HiPPO-LegS's normal part."""
     # On the CPU whatever the default device is: not every device has float64 or an eigensolver.
     roots = torch.sqrt(torch.arange(state // block_count, dtype=torch.float64, device="cpu") + 0.5)
     outer = torch.outer(roots, roots)

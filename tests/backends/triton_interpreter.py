@@ -33,7 +33,9 @@ def _scan_by_doubling(self, operands):
     distance = 1
     while distance < len(arrays[0]):
         earlier = map(self.to_tensor, [np.roll(array, distance, 0) for array in arrays], dtypes)
-        combined = self.combine_fn.fn(*earlier, *map(self.to_tensor, [array.copy() for array in arrays], dtypes))
+        combined = self.combine_fn.fn(
+            *earlier, *map(self.to_tensor, [array.copy() for array in arrays], dtypes)
+        )
         for array, value in zip(arrays, combined if isinstance(combined, tuple) else [combined], strict=True):
             array[distance:] = value.handle.data[distance:]
         distance *= 2

@@ -103,7 +103,7 @@ def test_double_precision_parameters_serve_a_float32_input():
         ({"discretization": "euler"}, "discretization is 'euler'; expected one of 'zoh', 'bilinear'"),
         (
             {"x": torch.zeros(2, 33, 2, 4, 3)},
-            "x has shape (2, 33, 2, 4, 3); expected (batch, length, state, 2)",
+            "x has shape (2, 33, 2, 4, 3); expected (batch, length, [groups], state, 2)",
         ),
         ({"x": torch.zeros(2, 33, 2, 4, dtype=torch.complex64)}, "x has dtype torch.complex64; expected"),
         ({"step": torch.zeros(2, 4, dtype=torch.complex64)}, "step has dtype torch.complex64; expected"),
@@ -125,3 +125,15 @@ def test_errors(wrong, message):
     with pytest.raises((TypeError, ValueError)) as error:
         s5_scan(**Case(OP, "groups").draw() | wrong)
     assert str(error.value).startswith(message)
+
+
+@pytest.mark.usefixtures("cpu_backend")
+def test_an_exported_program_refuses_dtypes_that_its_example_did_not_have():
+    class Scan(torch.nn.Module):
+        def forward(self, x, rates, step):
+            return s5_scan(x, rates, step)
+
+    x, Lambda, step = torch.randn(2, 5, 3, 2), -torch.rand(3, 2), torch.rand(3)
+    program = torch.export.export(Scan(), (x, Lambda, step)).module()
+    with pytest.raises(TypeError, match=r"step has dtype torch\.bfloat16"):
+        program(x, Lambda, step.bfloat16())

@@ -61,7 +61,9 @@ def recheck(problem: Problem) -> Problem:
         "seq_idx": (x.shape[:2], torch.int64),
     }
     if len(problem.directions) not in (1, count_groups(x)):
-        raise ValueError(f"x has {count_groups(x)} groups; expected {len(problem.directions)}, as when traced")
+        raise ValueError(
+            f"x has {count_groups(x)} groups; expected {len(problem.directions)}, as when traced"
+        )
     dense = {}
     for name, (shape, dtype) in forms.items():
         if (tensor := getattr(problem, name)) is not None:

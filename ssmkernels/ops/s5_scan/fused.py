@@ -31,8 +31,9 @@ def scan(problem: Problem, backend: str, return_last_state: bool) -> tuple[Tenso
     if operators.is_traced(problem.x):
         return _forward_operator(*problem, backend, return_last_state, train)[:2]
     run = _EagerScan.apply if train or operators.is_transformed() else _forward
-    tensors, options = map(operators.in_memory, problem[:_TENSOR_FIELDS]), problem[_TENSOR_FIELDS:]
-    return run(*tensors, *options, backend, return_last_state, train)[:2]
+    return run(
+        *map(operators.in_memory, tensors), *problem[_TENSOR_FIELDS:], backend, return_last_state, train
+    )[:2]
 
 
 def _rechecked(run: Callable[..., Any]) -> Callable[..., Any]:

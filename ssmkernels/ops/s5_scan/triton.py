@@ -107,14 +107,14 @@ def make_plan(
 
     all_modes, tokens = groups * state, length * groups
     sum_programs = cdiv(3 * all_modes, _SUM_COLUMNS) + scaled * batch * cdiv(tokens, _SUM_TOKENS)
+    programs *= spans
+    kernel, summarised_strides = (s5_backward, d_out_strides) if is_backward else (s5_forward, x_strides)
+    sum_sizes = (batch * spans, tokens, all_modes, form.blocks, _SUM_COLUMNS, _SUM_TOKENS)
     return _Plan(
-        Launch(
-            s5_backward if is_backward else s5_forward, programs * spans,
-            *sizes, *x_strides, *d_out_strides, form, **options,
-        ),
-        Launch(s5_summarise, programs * spans, *sizes, *(d_out_strides or x_strides), form, is_backward, **options),
-        Launch(s5_add_sums, sum_programs, batch * spans, tokens, all_modes, form.blocks, _SUM_COLUMNS, _SUM_TOKENS),
+        Launch(kernel, programs, *sizes, *x_strides, *d_out_strides, form, **options),
+        Launch(s5_summarise, programs, *sizes, *summarised_strides, form, is_backward, **options),
+        Launch(s5_add_sums, sum_programs, *sum_sizes),
         summary_floats=0 if spans == 1 else batch * spans * form.scans * state * 4,
         mode_sum_floats=batch * spans * 3 * all_modes,
         scale_sum_floats=batch * form.blocks * tokens,
-    )  # fmt: skip
+    )

@@ -151,7 +151,7 @@ def widen(raw, source):
 
 @triton.jit
 def fetch_tokens(step_scale, seq_idx, tile, place, REVERSE: tl.constexpr, FORM: tl.constexpr):
-    """Each step's scale (0 past the end), and whether it continues the sequence before it. Lane k has step k."""
+    """In lane k, step k's scale (0 past the end) and whether it continues the sequence before it."""
     at = offset(place.lane, REVERSE)
     time = tile.time + at
     token = place.batch * place.length + time
@@ -237,7 +237,7 @@ def chain_rows(total, state, place, FORM: tl.constexpr):
 
 @triton.jit
 def enter_span(initial, summaries, scan, place, DESCENDING: tl.constexpr, FORM: tl.constexpr):
-    """The state that enters the program's span: `initial`, carried through the spans that are walked before it."""
+    """The state that enters the program's span: `initial`, carried through the spans walked before it."""
     zero = zeros(place)
     state = zero, zero
     if initial is not None:

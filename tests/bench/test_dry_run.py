@@ -1,0 +1,29 @@
+import subprocess
+import sys
+
+import pytest
+
+from bench import gpu, record
+from bench.cases import CASES
+
+
+def test_a_visit_rehearses_on_the_cpu(tmp_path):
+    pytest.importorskip("triton")
+    path = tmp_path / "record.json"
+    command = [sys.executable, "-m", "bench", "gpu", "--dry-run", "--out", path]
+    subprocess.run(command, cwd=record.ROOT, check=True)
+    saved = record.load(path)
+    assert list(saved["stages"]) == list(gpu.STAGES)
+    assert [row["case"] for row in saved["rows"]] == list(CASES)
+    assert all("train" in row["contenders"]["s5-pytorch"] for row in saved["rows"])
+    assert saved["sweep"][0]["backward"]
+    assert saved["kernels"] == record.kernel_hashes("cpu")
+
+
+def test_a_stage_survives_the_failure_of_another(tmp_path, monkeypatch):
+    scripts = {"smoke": "raise SystemExit(3)", "sweep": "print('done')"}
+    monkeypatch.setattr(gpu, "_command", lambda stage, *_: [sys.executable, "-c", scripts[stage]])
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    path = tmp_path / "record.json"
+    assert gpu.run(list(scripts), path, dry_run=True, commit="abc") == 1
+    assert record.load(path)["stages"] == {"smoke": "FAILED (3): ", "sweep": "done"}
