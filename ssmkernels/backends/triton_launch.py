@@ -1,6 +1,6 @@
 """Launching a Triton kernel again without repeating the work of its first launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ class Launch:
     """A kernel with its grid and all its arguments fixed, but for the tensors that lead its signature.
 
     Triton's own call inspects every argument each time, which takes longer than a short scan runs. Keep one
-    `Launch` for each device and set of dtypes. The first tensor must be present.
+    `Launch` for each device and set of dtypes. The first tensor must be present. Complex ones arrive as pairs.
     """
 
     def __init__(self, kernel: Any, programs: int, *constants: Any, **options: Any) -> None:
@@ -31,7 +31,7 @@ class Launch:
         assert tensors[0] is not None
         device = tensors[0].get_device()
         if device < 0 or interpreted():
-            self._kernel[self._grid](*tensors, *self._constants, **self._options)
+            self._launch_through_triton(tensors)
         elif device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 self(*tensors)
@@ -42,5 +42,8 @@ class Launch:
             if run := self._compiled.get(variant):
                 run(*pointers, *self._constants, stream=torch._C._cuda_getCurrentRawStream(device))
             else:
-                compiled = self._kernel[self._grid](*tensors, *self._constants, **self._options)
-                self._compiled[variant] = compiled[self._grid]
+                self._compiled[variant] = self._launch_through_triton(tensors)[self._grid]
+
+    def _launch_through_triton(self, tensors: Sequence[Tensor | None]) -> Any:
+        real = [torch.view_as_real(t) if t is not None and t.is_complex() else t for t in tensors]
+        return self._kernel[self._grid](*real, *self._constants, **self._options)

@@ -37,8 +37,8 @@ def is_transformed() -> bool:
 
 
 def in_memory(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """Write out what torch keeps as a flag, as its dispatcher would: a negation, or zeros with no memory."""
-    if tensor is not None and (tensor.is_neg() or tensor._is_zerotensor()):
+    """Write out what torch keeps as a flag, as its dispatcher would: a negation, a conjugate or zeros."""
+    if tensor is not None and (tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()):
         return tensor.clone()
     return tensor
 

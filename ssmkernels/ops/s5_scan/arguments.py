@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ssmkernels.ops.checks import FLOATS, FLOATS_OR_COMPLEX, INTEGERS, check_choice, check_shape, check_tensor
-from ssmkernels.ops.s5_scan.problem import DIRECTIONS, Problem, count_groups, state_shape
+from ssmkernels.ops.s5_scan.problem import DIRECTIONS, Problem, as_pairs, count_groups, state_shape
 
 
 def make_problem(
@@ -27,7 +27,9 @@ def make_problem(
     device = x.device
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
 
-    Lambda = _pairs("Lambda", Lambda, shape[2:], device, dtype)
+    _check_complex("Lambda", Lambda, shape[2:], device)
+    if Lambda.dtype != torch.complex64 or dtype != torch.float32 or not Lambda.is_contiguous():
+        Lambda = _dense(as_pairs(Lambda), dtype)
     check_tensor("step", step, FLOATS, device)
     check_shape("step", step, shape[2:-1])
     step = _dense(step, dtype)
@@ -37,9 +39,8 @@ def make_problem(
         check_tensor("step_scale", step_scale, FLOATS, device)
         step_scale = _scale_for_each_token(step_scale, shape[:-2], dtype)
     if initial_state is not None:
-        initial_state = _pairs(
-            "initial_state", initial_state, (shape[0], *state_shape(x, directions)), device, dtype
-        )
+        _check_complex("initial_state", initial_state, (shape[0], *state_shape(x, directions)), device)
+        initial_state = _dense(as_pairs(initial_state), dtype)
     if seq_idx is not None:
         check_tensor("seq_idx", seq_idx, INTEGERS, device)
         check_shape("seq_idx", seq_idx, shape[:2])
@@ -94,23 +95,16 @@ def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 
 
-def _pairs(
-    name: str, tensor: Tensor, shape: Sequence[int], device: torch.device, dtype: torch.dtype
-) -> Tensor:
-    """A complex argument, given as such or as real pairs, as real pairs of `shape`."""
+def _check_complex(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device) -> None:
+    """Check a complex argument, given as such or as real pairs of `shape`."""
     check_tensor(name, tensor, FLOATS_OR_COMPLEX, device)
-    if tensor.is_complex():
-        check_shape(name, tensor, shape[:-1])
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    else:
-        check_shape(name, tensor, shape)
-    return _dense(tensor, dtype)
+    check_shape(name, tensor, shape[:-1] if tensor.is_complex() else shape)
 
 
 def _scale_for_each_token(scale: Tensor, tokens: Sequence[int], dtype: torch.dtype) -> Tensor:
     missing_axes = len(tokens) - scale.ndim
+    if missing_axes == 0 and scale.shape == tokens:
+        return _dense(scale, dtype)
     check_shape("step_scale", scale, *[tokens[:rank] for rank in range(len(tokens), -1, -1)])
-    if missing_axes:
-        # Widened before it is repeated, so that its gradient is summed in full precision.
-        scale = scale.to(dtype).reshape(*scale.shape, *[1] * missing_axes).expand(tokens)
-    return _dense(scale, dtype)
+    # Widened before it is repeated, so that its gradient is summed in full precision.
+    return scale.to(dtype).reshape(*scale.shape, *[1] * missing_axes).expand(tokens).contiguous()

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,38 +13,25 @@ from torch import Tensor
 from ssmkernels import backends
 from ssmkernels.ops import operators
 from ssmkernels.ops.s5_scan.arguments import recheck
-from ssmkernels.ops.s5_scan.problem import Gradients, Outputs, Problem, state_shape
+from ssmkernels.ops.s5_scan.problem import Gradients, Outputs, Problem, as_pairs, state_shape
 
-_PROBLEM_SCHEMA = (
-    "Tensor x, Tensor Lambda, Tensor step, Tensor? step_scale, Tensor? initial_state, Tensor? seq_idx, "
-    "int[] directions, bool bilinear"
-)
-_DENSE = torch.contiguous_format
 _FIELDS = len(Problem._fields)
-_TENSOR_FIELDS = Problem._fields.index("directions")
+_TENSORS = Problem._fields.index("directions")
+_DIFFERENTIABLE = len(Gradients._fields)
 
 
 def scan(problem: Problem, backend: str, return_last_state: bool) -> tuple[Tensor, Tensor | None]:
     """Every state and, if asked for, the last one, as real pairs."""
-    tensors: tuple[Any, ...] = problem[:_TENSOR_FIELDS]
+    tensors: tuple[Any, ...] = problem[:_TENSORS]
     train = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     if operators.is_traced(problem.x):
+        # Inductor has no code for complex tensors.
+        problem = problem._replace(Lambda=as_pairs(problem.Lambda))
         return _forward_operator(*problem, backend, return_last_state, train)[:2]
-    run = _EagerScan.apply if train or operators.is_transformed() else _forward
-    return run(
-        *map(operators.in_memory, tensors), *problem[_TENSOR_FIELDS:], backend, return_last_state, train
-    )[:2]
-
-
-def _rechecked(run: Callable[..., Any]) -> Callable[..., Any]:
-    """A traced program keeps none of our checks, and no conversion that its example did not need."""
-
-    def check_and_run(*arguments: Any) -> Any:
-        problem, rest = recheck(Problem(*arguments[:_FIELDS])), arguments[_FIELDS:]
-        backends.require("s5_scan", rest[0], problem.x.device, problem.x.dtype)
-        return run(*problem, *rest)
-
-    return check_and_run
+    problem = Problem._make((*map(operators.in_memory, tensors), *problem[_TENSORS:]))
+    if train or operators.is_transformed():
+        return _EagerScan.apply(*problem[:_DIFFERENTIABLE], (problem, backend, return_last_state, train))
+    return _forward(problem, backend, return_last_state, train)[:2]
 
 
 @functools.cache
@@ -54,88 +41,120 @@ def _kernels(backend: str) -> ModuleType:
 
 def _allocate_outputs(problem: Problem, backend: str, return_last_state: bool, train: bool) -> Outputs:
     x, step = problem.x, problem.step
-    batch, length = x.shape[:2]
+    batch, length = x.shape[0], x.shape[1]
     shape = state_shape(x, problem.directions)
-    last_state = step.new_empty((batch, *shape)) if return_last_state else None
+    last_state = step.new_empty(batch, *shape) if return_last_state else None
     checkpoints = None
     if train:
         every = _kernels(backend).CHECKPOINT_STEPS
         # Flat, because a chunk axis of size 1 would make torch.compile specialise on short lengths.
         checkpoints = step.new_empty(batch * ((length + every - 1) // every) * math.prod(shape))
-    return Outputs(x.new_empty((batch, length, *shape)), last_state, checkpoints)
+    return Outputs(x.new_empty(batch, length, *shape), last_state, checkpoints)
 
 
-def _allocate_gradients(problem: Problem) -> Gradients:
-    inputs: tuple[Any, ...] = problem[: len(Gradients._fields)]
-    return Gradients._make(
-        [None if tensor is None else torch.empty_like(tensor, memory_format=_DENSE) for tensor in inputs]
-    )
+def _allocate_gradients(problem: Problem, *_: Any) -> Gradients:
+    x, *dense = problem[:_DIFFERENTIABLE]
+    others: Any = [None if tensor is None else torch.empty_like(tensor) for tensor in dense]
+    return Gradients(torch.empty_like(x, memory_format=torch.contiguous_format), *others)
 
 
-def _forward(*arguments: Any) -> tuple[Any, ...]:
-    problem, options = Problem(*arguments[:_FIELDS]), arguments[_FIELDS:]
-    outputs = _allocate_outputs(problem, *options)
-    _kernels(options[0]).forward(problem, outputs)
-    return tuple(outputs)
+def _forward(problem: Problem, backend: str, return_last_state: bool, train: bool) -> Outputs:
+    outputs = _allocate_outputs(problem, backend, return_last_state, train)
+    _kernels(backend).forward(problem, outputs)
+    return outputs
 
 
-def _backward(*arguments: Any) -> tuple[Tensor | None, ...]:
-    problem = Problem(*arguments[:_FIELDS])
-    backend, checkpoints, d_out, d_last_state = arguments[_FIELDS:]
+def _backward(
+    problem: Problem, backend: str, checkpoints: Tensor | None, d_out: Tensor, d_last_state: Tensor | None
+) -> Gradients:
     if checkpoints is None:  # A program that was exported for inference is being trained.
-        checkpoints = _forward(*problem, backend, False, True)[2]
+        checkpoints = _forward(problem, backend, False, True).checkpoints
     if d_last_state is not None:
         d_last_state = d_last_state.contiguous()
     gradients = _allocate_gradients(problem)
     _kernels(backend).backward(problem, checkpoints, d_out, d_last_state, gradients)
-    return tuple(gradients)
+    return gradients
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...], eager: bool = False) -> None:
-    out, _, checkpoints = output
-    ctx.save_for_backward(*inputs[:_TENSOR_FIELDS], checkpoints)
-    ctx.options = inputs[_TENSOR_FIELDS : _FIELDS + 1]
-    ctx.out_shape, ctx.eager = out.shape, eager
+def _save(ctx: Any, problem: Problem, backend: str, checkpoints: Tensor | None) -> None:
+    ctx.save_for_backward(*problem[:_TENSORS], checkpoints)
+    ctx.options, ctx.backend = problem[_TENSORS:], backend
     ctx.set_materialize_grads(False)
-    if checkpoints is not None:
-        ctx.mark_non_differentiable(checkpoints)
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, d_last_state: Tensor | None, _: None) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, d_out: Tensor | None, d_last_state: Tensor | None, eager: bool) -> Sequence[Any]:
     operators.refuse_second_derivative("s5_scan")
     *tensors, checkpoints = ctx.saved_tensors
+    problem = Problem._make((*tensors, *ctx.options))
+    x = problem.x
     if d_out is None:
-        d_out = tensors[0].new_zeros(()).expand(ctx.out_shape)
-    incoming: Any = (d_out, d_last_state)
-    if operators.is_traced(d_out) or not ctx.eager:
-        run = _backward_operator
-    else:
-        run, incoming = _backward, map(operators.in_memory, incoming)
-    return *run(*tensors, *ctx.options, checkpoints, *incoming), *[None] * 6
+        d_out = x.new_zeros(()).expand(*x.shape[:2], *state_shape(x, problem.directions))
+    if eager and not operators.is_traced(d_out):
+        incoming: Any = map(operators.in_memory, (d_out, d_last_state))
+        return _backward(problem, ctx.backend, checkpoints, *incoming)
+    paired = problem._replace(Lambda=as_pairs(problem.Lambda))
+    d_x, d_Lambda, *others = _backward_operator(*paired, ctx.backend, checkpoints, d_out, d_last_state)
+    return d_x, torch.view_as_complex(d_Lambda) if problem.Lambda.is_complex() else d_Lambda, *others
 
 
 class _EagerScan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
-        # A separate setup_context would make every call bind its arguments through `inspect`.
-        output = _forward(*arguments)
-        _save(ctx, arguments, output, eager=True)
-        return output
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        """Takes the differentiable tensors, for autograd to see, and then the arguments of `_forward`."""
+        problem, backend, *options = arguments[-1]
+        out, last_state, checkpoints = _forward(problem, backend, *options)
+        _save(ctx, problem, backend, checkpoints)
+        return out, last_state
 
-    backward = staticmethod(_differentiate)  # type: ignore[assignment]
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_last_state: Tensor | None) -> tuple[Any, ...]:
+        return *_differentiate(ctx, d_out, d_last_state, eager=True), None
 
 
-_forward_operator = operators.define(
+def _define(
+    name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]
+) -> Callable[..., Any]:
+    """An operator whose arguments are a problem's fields, a back end, and those of `schema`."""
+
+    def on_problem(function: Callable[..., Any]) -> Callable[..., Any]:
+        # A traced program keeps none of our checks, and no conversion that its example did not need.
+        return lambda *fields: tuple(function(recheck(Problem(*fields[:_FIELDS])), *fields[_FIELDS:]))
+
+    def run_if_able(problem: Problem, backend: str, *others: Any) -> Any:
+        backends.require("s5_scan", backend, problem.x.device, problem.x.dtype)
+        return run(problem, backend, *others)
+
+    leading = (
+        "Tensor x, Tensor Lambda, Tensor step, Tensor? step_scale, Tensor? initial_state, Tensor? seq_idx, "
+        "int[] directions, bool bilinear, str backend"
+    )
+    return operators.define(name, f"({leading}, {schema}", on_problem(run_if_able), on_problem(allocate))
+
+
+def _save_traced(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    checkpoints = output[2]
+    _save(ctx, Problem(*inputs[:_FIELDS]), inputs[_FIELDS], checkpoints)
+    if checkpoints is not None:
+        ctx.mark_non_differentiable(checkpoints)
+
+
+def _differentiate_traced(ctx: Any, d_out: Tensor | None, d_last_state: Tensor | None, _: None) -> Any:
+    gradients = _differentiate(ctx, d_out, d_last_state, eager=False)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+_forward_operator = _define(
     "s5_scan_forward",
-    f"({_PROBLEM_SCHEMA}, str backend, bool return_last_state, bool train) -> (Tensor, Tensor?, Tensor?)",
-    _rechecked(_forward),
-    lambda *arguments: tuple(_allocate_outputs(Problem(*arguments[:_FIELDS]), *arguments[_FIELDS:])),
+    "bool return_last_state, bool train) -> (Tensor, Tensor?, Tensor?)",
+    _forward,
+    _allocate_outputs,
 )
-_backward_operator = operators.define(
+_backward_operator = _define(
     "s5_scan_backward",
-    f"({_PROBLEM_SCHEMA}, str backend, Tensor? checkpoints, Tensor d_out, Tensor? d_last_state)"
-    " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
-    _rechecked(_backward),
-    lambda *arguments: tuple(_allocate_gradients(Problem(*arguments[:_FIELDS]))),
+    "Tensor? checkpoints, Tensor d_out, Tensor? d_last_state) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
+    _backward,
+    _allocate_gradients,
 )
-torch.library.register_autograd("ssmkernels::s5_scan_forward", _differentiate, setup_context=_save)
+torch.library.register_autograd(
+    "ssmkernels::s5_scan_forward", _differentiate_traced, setup_context=_save_traced
+)

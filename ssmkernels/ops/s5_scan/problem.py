@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 # A group's direction is a set of these bits, here and in the kernels.
@@ -17,7 +18,7 @@ class Problem(NamedTuple):
     """
 
     x: Tensor  # (batch, length, [groups], state, 2), any strides
-    Lambda: Tensor  # ([groups], state, 2)
+    Lambda: Tensor  # ([groups], state, 2), or the same memory as complex64, which saves autograd a view
     step: Tensor  # ([groups], state)
     step_scale: Tensor | None  # (batch, length, [groups])
     initial_state: Tensor | None  # (batch, [scans], state, 2)
@@ -42,6 +43,10 @@ class Gradients(NamedTuple):
     step: Tensor
     step_scale: Tensor | None
     initial_state: Tensor | None
+
+
+def as_pairs(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def count_groups(x: Tensor) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ssmkernels.ops.s5_scan.problem import BACKWARD, FORWARD, Problem, count_groups, state_shape
+from ssmkernels.ops.s5_scan.problem import BACKWARD, FORWARD, Problem, as_pairs, count_groups, state_shape
 
 
 def scan(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -25,7 +25,9 @@ def scan(problem: Problem) -> tuple[Tensor, Tensor]:
     delta = problem.step.reshape(groups, state)
     if problem.step_scale is not None:
         delta = problem.step_scale.reshape(batch, length, groups, 1) * delta
-    decay, gain = _discretize(_complex(problem.Lambda).reshape(groups, state), delta, problem.bilinear)
+    decay, gain = _discretize(
+        _complex(as_pairs(problem.Lambda)).reshape(groups, state), delta, problem.bilinear
+    )
     if problem.initial_state is None:
         initial = x.new_zeros(batch, len(scans), state)
     else:
