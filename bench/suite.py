@@ -61,7 +61,7 @@ def run(
         slow = [(case, setting) for case, setting in settings if case.compiles]
         in_processes(_compile_ahead, [(c.name, s, name) for c, s in slow for name in c.build(s).contenders])
     rows = [row for row in record.load(path).get("rows", []) if row["case"] not in names]
-    sample_seconds = 0 if tiny else 0.01 if device.type == "cuda" else 0.1
+    sample_seconds = 0 if tiny else 0.01 if device.type == "cuda" else 0.2
     for case, setting in settings:
         print(f"{case.name} {setting.shape} {setting.dtype}", file=sys.stderr, flush=True)
         rows.append(runner.measure(case, setting, sample_seconds))

@@ -1,11 +1,14 @@
 """Wall-clock timing of several runs side by side."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+
+_SLOW_SECONDS = 1.0
 
 
 class Run(NamedTuple):
@@ -30,13 +33,15 @@ def seconds_for(run: Run, calls: int = 1) -> float:
 
 def medians(runs: Mapping[Any, Run], rounds: int, sample_seconds: float) -> dict[Any, float]:
     """Each run's median time. The runs take turns, so that a drift in speed reaches them all."""
-    calls = {}
-    for name, run in runs.items():
-        once = seconds_for(run)
-        once = min(once, seconds_for(run)) if once < 0.5 else once
-        calls[name] = max(1, round(sample_seconds / (once * run.repeats)))
-    samples = [{name: seconds_for(run, calls[name]) for name, run in runs.items()} for _ in range(rounds)]
-    return {name: statistics.median(sample[name] for sample in samples) for name in runs}
+    once = {name: seconds_for(run) * run.repeats for name, run in runs.items()}
+    samples: dict[Any, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            if once[name] < _SLOW_SECONDS:
+                # Not counted: it refills the caches and the heap that the run before it emptied.
+                once[name] = seconds_for(run) * run.repeats
+            samples[name].append(seconds_for(run, math.ceil(sample_seconds / once[name]) or 1))
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def in_cuda_graph(call: Callable[[], Any], repeats: int = 1) -> Run:

@@ -4,7 +4,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <exception>
 
@@ -47,25 +46,22 @@ inline int64_t useful_threads(int64_t available, int64_t elements) {
 // which thread runs it.
 template <class Body>
 void parallel_for(int64_t threads, int64_t tasks, const Body& body) {
-  threads = std::min(threads, tasks);
-  // Runs of neighbouring tasks keep memory traffic sequential; several runs a thread even out the load.
-  const int64_t run = std::max<int64_t>(1, tasks / std::max<int64_t>(1, 4 * threads));
-  std::atomic<int64_t> next{0};
-  const auto work = [&] {
+  threads = std::max<int64_t>(1, std::min(threads, tasks));
+  // Fixed shares keep traffic sequential, and leave a small input in the cache that the backward pass reads.
+  const auto work = [&](int64_t share) {
     [[maybe_unused]] const FlushSubnormals flush;
-    for (int64_t first; (first = next.fetch_add(run, std::memory_order_relaxed)) < tasks;) {
-      for (int64_t task = first; task < std::min(first + run, tasks); ++task) body(task);
-    }
+    for (int64_t task = tasks * share / threads; task < tasks * (share + 1) / threads; ++task) body(task);
   };
   // Also keeps a forked data-loader worker, which has one thread, out of its parent's dead OpenMP pool.
-  if (threads <= 1) return work();
+  if (threads == 1) return work(0);
 #ifdef _OPENMP
-#pragma omp parallel num_threads(threads)
-  work();
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (int64_t share = 0; share < threads; ++share) work(share);
 #else
   std::vector<std::future<void> > helpers;
-  for (int64_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
-  work();
+  for (int64_t share = 1; share < threads; ++share)
+    helpers.push_back(std::async(std::launch::async, work, share));
+  work(0);
 #endif
 }
 

@@ -11,8 +11,10 @@ namespace ssm::s5 {
 
 struct BackwardCall {
   Problem problem;
-  Sequence d_out, d_x;
-  float *checkpoints, *d_last_state, *d_Lambda, *d_step, *d_step_scale, *d_initial_state;
+  Sequence d_out;
+  float *checkpoints, *d_last_state;
+  char* d_x;
+  float *d_Lambda, *d_step, *d_step_scale, *d_initial_state;
 };
 
 // A task's share of the gradients of Λ and step.
@@ -38,7 +40,7 @@ static void replay(const BackwardCall& call, const Task& task, const Discretize&
   task.read_state(call.checkpoints, task.checkpoint_row(slot, chunk), h);
   const Rows x = task.chunk_of(task.p.x, task.group, chunk).read(x_buffer);
   const Rows d_out = task.chunk_of(call.d_out, slot, chunk).place(x_buffer);
-  const Rows d_x = task.chunk_of(call.d_x, task.group, chunk).place(x_buffer);
+  const Rows d_x = task.chunk_of(task.p.like_x(call.d_x, task.p.groups), task.group, chunk).place(x_buffer);
   for (int64_t j = 0; j < steps; ++j) {
     const int64_t k = reverse ? steps - 1 - j : j, time = chunk * kChunkSteps + k;
     const float scale = task.scale_at(time);
@@ -60,7 +62,7 @@ static void walk_back(const BackwardCall& call, const Task& task, int64_t slot, 
   const int64_t vectors = task.vectors, steps = task.steps_in(chunk);
   const bool adds = slot != task.first_scan;  // to what the other direction left
   const Rows d_out = task.chunk_of(call.d_out, slot, chunk).read(d_out_buffer);
-  const Block d_x_block = task.chunk_of(call.d_x, task.group, chunk);
+  const Block d_x_block = task.chunk_of(task.p.like_x(call.d_x, task.p.groups), task.group, chunk);
   const Rows d_x = adds ? d_x_block.read(d_x_buffer) : d_x_block.place(d_x_buffer);
   // Summing each chunk apart keeps rounding small on long sequences.
   ModeSums sums(vectors);
@@ -111,7 +113,7 @@ static void backward(const BackwardCall& call) {
   float* const Lambda_parts = parts.get();                           // (batch, groups, state, 2)
   float* const step_parts = Lambda_parts + p.batch * 2 * all_modes;  // (batch, groups, state)
   float* const scale_parts = step_parts + p.batch * all_modes;       // (batch, blocks, length, groups)
-  prefer_huge_pages(call.d_x.data, p.batch * p.length * all_modes * 2 * element_bytes(call.d_x.dtype));
+  prefer_huge_pages(call.d_x, p.bytes_like_x(p.groups));
 
   for_each_task(p, division, [&](const Task& task, const auto& discretize) {
     ModeSums totals(task.vectors);

@@ -8,7 +8,7 @@ namespace ssm::s5 {
 
 struct ForwardCall {
   Problem problem;
-  Sequence out;
+  char* out;
   float *last_state, *checkpoints;
 };
 
@@ -23,7 +23,7 @@ static void scan(const ForwardCall& call, const Task& task, const Discretize& di
     const int64_t chunk = reverse ? task.chunks - 1 - i : i, steps = task.steps_in(chunk);
     task.write_state(call.checkpoints, task.checkpoint_row(slot, chunk), h);
     const Rows x = task.chunk_of(task.p.x, task.group, chunk).read(x_buffer);
-    const Block out_block = task.chunk_of(call.out, slot, chunk);
+    const Block out_block = task.chunk_of(task.p.like_x(call.out, task.p.scans), slot, chunk);
     const Rows out = out_block.place(out_buffer);
     for (int64_t j = 0; j < steps; ++j) {
       const int64_t k = reverse ? steps - 1 - j : j, time = chunk * kChunkSteps + k;
@@ -45,8 +45,7 @@ static void scan(const ForwardCall& call, const Task& task, const Discretize& di
 SSM_EXPORT int s5_scan_forward(const ForwardCall* call) {
   return status_of([&] {
     const Problem& p = call->problem;
-    prefer_huge_pages(call->out.data,
-                      p.batch * p.length * p.scans * p.state * 2 * element_bytes(call->out.dtype));
+    prefer_huge_pages(call->out, p.bytes_like_x(p.scans));
     for_each_task(p, Division(p), [&](const Task& task, const auto& discretize) {
       task.for_each_scan([&](int64_t slot, bool reverse) { scan(*call, task, discretize, slot, reverse); });
     });

@@ -31,6 +31,15 @@ struct Problem {
   Sequence x;
   float *Lambda, *step, *step_scale, *initial_state;
   const int64_t* seq_idx;
+
+  // A contiguous tensor like x, with `slots` slots.
+  Sequence like_x(char* data, int64_t slots) const {
+    return {data, x.dtype, length * slots * state * 2, slots * state * 2, state * 2, 2, 1};
+  }
+
+  int64_t bytes_like_x(int64_t slots) const {
+    return batch * length * slots * state * 2 * element_bytes(x.dtype);
+  }
 };
 
 SSM_INLINE Vector load_pairs(const float* row, int64_t vector) {
@@ -46,7 +55,8 @@ SSM_INLINE void store_pairs(float* row, int64_t vector, Vector value) {
 // Asks for a vector's two cache lines. A task reads short pieces of long rows, which hardware foresees badly.
 SSM_INLINE void prefetch_pairs(Rows rows, int64_t row, int64_t vector) {
   // As an integer, since the row may lie outside the tensor.
-  const uintptr_t address = reinterpret_cast<uintptr_t>(rows.data) + 4 * (row * rows.stride + 2 * kLanes * vector);
+  const uintptr_t address =
+      reinterpret_cast<uintptr_t>(rows.data) + 4 * (row * rows.stride + 2 * kLanes * vector);
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   if (kLanes > 8) __builtin_prefetch(reinterpret_cast<const void*>(address + 64), 0, 2);
 }

@@ -3,8 +3,9 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -50,9 +51,9 @@ def _kernel(name: str) -> Callable[[bytes], int]:
     return function
 
 
-def address(tensor: torch.Tensor | None) -> int:
-    """A tensor's pointer, or null for an absent one."""
-    return 0 if tensor is None else tensor.data_ptr()
+def addresses(tensors: Iterable[Any]) -> list[int]:
+    """Each tensor's pointer, or null for None."""
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def call(name: str, *fields: int) -> None:

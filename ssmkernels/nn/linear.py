@@ -22,7 +22,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
     if not _suits_onednn(x, weight, bias):
         return F.linear(x, weight, bias)
-    return _OneDnnLinear.apply(x, weight, bias)
+    return _OneDnnLinear.apply(x.contiguous(), weight.contiguous(), bias)
 
 
 class Linear(torch.nn.Linear):
@@ -58,7 +58,9 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _weight_gradient(multiply: Callable[[Tensor, Tensor], Tensor], d_rows: Tensor, rows: Tensor) -> Tensor:
     """d_rowsᵀ @ rows. oneDNN copies a transposed left operand, so the narrower of the two goes there."""
-    if d_rows.shape[1] <= rows.shape[1]:
+    (count, outputs), inputs = d_rows.shape, rows.shape[1]
+    # Turning the result back runs on one thread, at about four times the cost for each element.
+    if count * (outputs - inputs) <= 4 * outputs * inputs:
         return multiply(d_rows.t(), rows)
     return multiply(rows.t(), d_rows).t()
 

@@ -137,8 +137,7 @@ class S5Core(nn.Module):
 
     def read_out(self, states: Tensor, signal: Tensor) -> Tensor:
         """Re(C·h) + D·u by one real product, for `states` (batch, length, [directions], state, 2)."""
-        real, imaginary = torch.view_as_real(self.C).unbind(-1)
-        weight = torch.stack([real, -imaginary], dim=-1).flatten(1).to(states.dtype)
+        weight = torch.view_as_real(self.C.conj_physical()).flatten(1).to(states.dtype)
         device = states.device.type
         if states.is_meta or not torch.is_autocast_enabled(device):
             out = linear(states.flatten(2), weight).to(self.D.dtype)

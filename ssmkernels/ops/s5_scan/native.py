@@ -5,7 +5,7 @@ import functools
 
 from torch import Tensor
 
-from ssmkernels.backends.cpu import DTYPE_CODES, address, call
+from ssmkernels.backends.cpu import DTYPE_CODES, addresses, call
 from ssmkernels.ops.s5_scan.problem import (
     Gradients,
     Outputs,
@@ -19,14 +19,22 @@ CHECKPOINT_STEPS = 16  # kChunkSteps in csrc/cpu/s5_task.h
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
-    _call("s5_scan_forward", problem, *_sequence(outputs.out), *map(address, outputs[1:]))
+    call("s5_scan_forward", *_problem(problem), *addresses(outputs))
 
 
 def backward(
     problem: Problem, checkpoints: Tensor, d_out: Tensor, d_last_state: Tensor | None, gradients: Gradients
 ) -> None:
-    others = map(address, (checkpoints, d_last_state, *gradients[1:]))
-    _call("s5_scan_backward", problem, *_sequence(d_out), *_sequence(gradients.x), *others)
+    dense = addresses((checkpoints, d_last_state, *gradients))
+    call("s5_scan_backward", *_problem(problem), *_sequence(d_out), *dense)
+
+
+def _problem(problem: Problem) -> tuple[int, ...]:
+    x = problem.x
+    shape, groups = x.shape, count_groups(x)
+    directions, scans = _direction_table(tuple(problem.directions), groups)
+    sizes = (shape[0], shape[1], groups, scans, shape[-2], problem.bilinear)
+    return *sizes, ctypes.addressof(directions), *_sequence(x), *addresses(problem[1:6])
 
 
 def _sequence(tensor: Tensor) -> tuple[int, ...]:
@@ -38,11 +46,3 @@ def _direction_table(directions: tuple[int, ...], groups: int) -> tuple[ctypes.A
     """Each group's direction bits, and the number of scans."""
     table = (ctypes.c_uint8 * groups)(*directions * (groups // len(directions)))
     return table, count_scans(groups, directions)
-
-
-def _call(kernel: str, problem: Problem, *fields: int) -> None:
-    x = problem.x
-    shape, groups = x.shape, count_groups(x)
-    directions, scans = _direction_table(tuple(problem.directions), groups)
-    sizes = (shape[0], shape[1], groups, scans, shape[-2], problem.bilinear)
-    call(kernel, *sizes, ctypes.addressof(directions), *_sequence(x), *map(address, problem[1:6]), *fields)
