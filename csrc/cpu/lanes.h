@@ -97,6 +97,21 @@ SSM_INLINE Floats alternate(Floats even, Floats odd) {
   return detail::alternate<Half * kLanes / 2>(even, odd, detail::kEachLane);
 }
 
+// Transposes a square tile: each round of interleaving moves one bit of the row number into the lane number.
+SSM_INLINE void transpose(Floats (&tile)[kLanes]) {
+#pragma GCC unroll 4
+  for (int done = 1; done < kLanes; done *= 2) {
+    Floats next[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = alternate<0>(tile[i], tile[i + kLanes / 2]);
+      next[2 * i + 1] = alternate<1>(tile[i], tile[i + kLanes / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) tile[i] = next[i];
+  }
+}
+
 SSM_INLINE float sum_lanes(Floats x) { return detail::fold<kLanes / 2>(x, detail::kEachLane); }
 
 }  // namespace ssm

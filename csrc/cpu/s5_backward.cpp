@@ -38,16 +38,18 @@ static void replay(const BackwardCall& call, const Task& task, const Discretize&
   const int64_t vectors = task.vectors, steps = task.steps_in(chunk),
                 ahead = reverse ? kChunkSteps : -kChunkSteps;
   task.read_state(call.checkpoints, task.checkpoint_row(slot, chunk), h);
-  const Rows x = task.chunk_of(task.p.x, task.group, chunk).read(x_buffer);
-  const Rows d_out = task.chunk_of(call.d_out, slot, chunk).place(x_buffer);
-  const Rows d_x = task.chunk_of(task.p.like_x(call.d_x, task.p.groups), task.group, chunk).place(x_buffer);
+  const Block x_block = task.chunk_of(task.p.x, task.group, chunk);
+  const Rows x = x_block.read(x_buffer);
+  const Prefetcher next[] = {
+      x_block.prefetcher(ahead), task.chunk_of(call.d_out, slot, chunk).prefetcher(ahead),
+      task.chunk_of(task.p.like_x(call.d_x, task.p.groups), task.group, chunk).prefetcher(ahead)};
   for (int64_t j = 0; j < steps; ++j) {
     const int64_t k = reverse ? steps - 1 - j : j, time = chunk * kChunkSteps + k;
     const float scale = task.scale_at(time);
     if (task.restarts_at(time, reverse)) std::fill_n(h, vectors, Vector{});
     for (int64_t v = 0; v < vectors; ++v) {
       // This loop has the arithmetic to hide all of the next chunk's traffic.
-      for (const Rows& rows : {x, d_out, d_x}) prefetch_pairs(rows, k + ahead, v);
+      for (const Prefetcher& prefetch : next) prefetch(k, v);
       const Floats delta = scale * task.mode[v].step;
       history[k][v] =
           step_with_sensitivity(task.mode[v], delta, discretize(v, delta), load_pairs(x[k], v), h[v]);

@@ -22,16 +22,16 @@ static void scan(const ForwardCall& call, const Task& task, const Discretize& di
   for (int64_t i = 0; i < task.chunks; ++i) {
     const int64_t chunk = reverse ? task.chunks - 1 - i : i, steps = task.steps_in(chunk);
     task.write_state(call.checkpoints, task.checkpoint_row(slot, chunk), h);
-    const Rows x = task.chunk_of(task.p.x, task.group, chunk).read(x_buffer);
+    const Block x_block = task.chunk_of(task.p.x, task.group, chunk);
     const Block out_block = task.chunk_of(task.p.like_x(call.out, task.p.scans), slot, chunk);
-    const Rows out = out_block.place(out_buffer);
+    const Rows x = x_block.read(x_buffer), out = out_block.place(out_buffer);
+    const Prefetcher next[] = {x_block.prefetcher(ahead), out_block.prefetcher(ahead)};
     for (int64_t j = 0; j < steps; ++j) {
       const int64_t k = reverse ? steps - 1 - j : j, time = chunk * kChunkSteps + k;
       const float scale = task.scale_at(time);
       if (task.restarts_at(time, reverse)) std::fill_n(h, vectors, Vector{});
       for (int64_t v = 0; v < vectors; ++v) {
-        prefetch_pairs(x, k + ahead, v);
-        prefetch_pairs(out, k + ahead, v);
+        for (const Prefetcher& prefetch : next) prefetch(k, v);
         const Step<Floats> step = discretize(v, scale * task.mode[v].step);
         h[v] = mul_add(step.decay, h[v], step.gain * load_pairs(x[k], v));
         store_pairs(out[k], v, h[v]);

@@ -52,15 +52,6 @@ SSM_INLINE void store_pairs(float* row, int64_t vector, Vector value) {
   store(row + 2 * kLanes * vector + kLanes, alternate<1>(value.re, value.im));
 }
 
-// Asks for a vector's two cache lines. A task reads short pieces of long rows, which hardware foresees badly.
-SSM_INLINE void prefetch_pairs(Rows rows, int64_t row, int64_t vector) {
-  // As an integer, since the row may lie outside the tensor.
-  const uintptr_t address =
-      reinterpret_cast<uintptr_t>(rows.data) + 4 * (row * rows.stride + 2 * kLanes * vector);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-  if (kLanes > 8) __builtin_prefetch(reinterpret_cast<const void*>(address + 64), 0, 2);
-}
-
 // Room for one chunk of a tensor that cannot be used in place.
 struct ChunkBuffer {
   alignas(64) float data[kChunkSteps * 2 * kTaskModes];
