@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import subprocess
@@ -19,6 +20,16 @@ from triton.runtime import JITFunction, driver
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([A-Z0-9_]+)([^;]*);")
 
 
+@functools.cache
+def _dump(binary: bytes, option: str) -> str:
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(binary)
+        cubin.flush()
+        environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
+        return subprocess.check_output([tool, option, cubin.name], text=True, env=environment)
+
+
 @dataclasses.dataclass
 class Compiled:
     """One launch, compiled but not run."""
@@ -26,17 +37,9 @@ class Compiled:
     kernel: Any
     programs: int
 
-    def _dump(self, option: str) -> str:
-        tool = Path(triton.knobs.nvidia.cuobjdump.path)
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            cubin.write(self.kernel.asm["cubin"])
-            cubin.flush()
-            environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
-            return subprocess.check_output([tool, option, cubin.name], text=True, env=environment)
-
     def resources(self) -> dict[str, int]:
         """Registers and spilled bytes of a thread, and shared bytes and warps of a program."""
-        usage = dict(re.findall(r"(REG|STACK):(\d+)", self._dump("-res-usage")))
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", _dump(self.kernel.asm["cubin"], "-res-usage")))
         metadata = self.kernel.metadata
         return {
             "registers": int(usage["REG"]),
@@ -47,7 +50,10 @@ class Compiled:
 
     def main_loop(self) -> collections.Counter[str]:
         """How often each opcode stands in the longest loop."""
-        code = [(int(at, 16), opcode, rest) for at, opcode, rest in _INSTRUCTION.findall(self._dump("-sass"))]
+        code = [
+            (int(at, 16), opcode, rest)
+            for at, opcode, rest in _INSTRUCTION.findall(_dump(self.kernel.asm["cubin"], "-sass"))
+        ]
         jumps = [(int(rest.split()[-1], 16), at) for at, opcode, rest in code if opcode == "BRA"]
         start, end = max(jumps, key=lambda jump: jump[1] - jump[0])
         return collections.Counter(opcode for at, opcode, _ in code if start <= at <= end)

@@ -17,13 +17,17 @@ _H100_MULTIPROCESSORS = 132
 
 
 def _s5_scan(
-    shape: tuple[int, ...], dtype: torch.dtype, direction: Any = "forward", rare: bool = False
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    direction: Any = "forward",
+    time_last: bool = False,
+    rare: bool = False,
 ) -> Callable[[], None]:
-    """Forward with backward on unfilled tensors. `rare` takes every branch that the main calls leave out."""
+    """Forward with backward on unfilled tensors. `rare` takes every option that the main calls leave out."""
 
     def call() -> None:
         x = torch.empty(*shape, 2, dtype=dtype)
-        x = x.mT.contiguous().mT if rare else x
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1) if time_last else x
         Lambda, step = torch.empty(*shape[2:], 2), torch.empty(shape[2:])
         scale = None if rare else torch.empty(shape[:-1])
         state = torch.empty(shape[0], 2, shape[-1], 2) if rare else None
@@ -47,7 +51,11 @@ CALLS = {
         _s5_scan((32, 321, 3, 64), torch.float32, ["forward", "both", "forward"]),
         True,
     ),
-    "every option, float16": (_s5_scan((1, 9000, 19), torch.float16, "both", rare=True), False),
+    "many short, time-last": (_s5_scan((2048, 32, 64), torch.bfloat16, time_last=True), True),
+    "every option, float16": (
+        _s5_scan((1, 9000, 19), torch.float16, "both", time_last=True, rare=True),
+        False,
+    ),
 }
 
 

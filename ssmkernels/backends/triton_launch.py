@@ -13,7 +13,7 @@ class Launch:
     """A kernel with its grid and all its arguments fixed, but for the tensors that lead its signature.
 
     Triton's own call inspects every argument each time, which takes longer than a short scan runs. Keep one
-    `Launch` for each device and set of dtypes. The first tensor must be present. Complex ones arrive as pairs.
+    `Launch` for each device and set of dtypes. The first tensor must be present.
     """
 
     def __init__(self, kernel: Any, programs: int, *constants: Any, **options: Any) -> None:
@@ -46,4 +46,5 @@ class Launch:
 
     def _launch_through_triton(self, tensors: Sequence[Tensor | None]) -> Any:
         real = [torch.view_as_real(t) if t is not None and t.is_complex() else t for t in tensors]
-        return self._kernel[self._grid](*real, *self._constants, **self._options)
+        # The kernels count on fused multiply-adds, which Triton 3.10 no longer forms by default.
+        return self._kernel[self._grid](*real, *self._constants, enable_fp_fusion=True, **self._options)

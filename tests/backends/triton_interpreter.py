@@ -27,7 +27,7 @@ def _allow_tensors_as_indices():
 
 
 def _scan_by_doubling(self, operands):
-    """Combine as a tree, as a GPU does. The stock left fold is slow, and hides a rule that is not associative."""
+    """Combine as a tree, as a GPU does. The stock left fold is slow and hides non-associative rules."""
     arrays = [np.moveaxis(operand.handle.data, self.axis, 0).copy() for operand in operands]
     dtypes = [operand.dtype for operand in operands]
     distance = 1

@@ -9,7 +9,14 @@ from triton import cdiv
 
 from ssmkernels.backends.triton_launch import Launch
 from ssmkernels.ops.s5_scan import triton_plan
-from ssmkernels.ops.s5_scan.problem import Gradients, Outputs, Problem, count_groups, five_strides
+from ssmkernels.ops.s5_scan.problem import (
+    Gradients,
+    Outputs,
+    Problem,
+    count_groups,
+    count_scans,
+    five_strides,
+)
 from ssmkernels.ops.s5_scan.triton_backward import s5_add_sums, s5_backward
 from ssmkernels.ops.s5_scan.triton_forward import s5_forward, s5_summarise
 
@@ -96,7 +103,10 @@ def make_plan(
     x_strides, dense_x = x_layout
     d_out_strides, dense_d_out = d_out_layout or ((), True)
     tiling = triton_plan.choose_tiling(batch * groups * state, state, is_backward)
-    form = triton_plan.Form(groups, state, directions, bilinear, scaled, dense_x, dense_d_out, *tiling[:3])
+    form = triton_plan.Form(
+        groups, state, directions, bilinear, scaled, dense_x, dense_d_out, *tiling[:3],
+        scans=count_scans(groups, directions), blocks=cdiv(state, tiling.modes),
+    )  # fmt: skip
 
     programs = batch * groups * form.blocks
     tiles = cdiv(length, form.rows * CHECKPOINT_STEPS)

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
-from ssmkernels.ops.s5_scan.problem import BACKWARD, FORWARD, count_scans
+from ssmkernels.ops.s5_scan.problem import BACKWARD, FORWARD
 
 SEGMENT_STEPS = 8
 
@@ -50,14 +50,9 @@ class Form:
     rows: int
     modes: int
     prefetch: bool
-
-    @property
-    def scans(self) -> int:
-        return count_scans(self.groups, self.directions)
-
-    @property
-    def blocks(self) -> int:
-        return cdiv(self.state, self.modes)
+    # Fields rather than properties, because Triton keys its disk cache on this object's repr.
+    scans: int
+    blocks: int
 
     def first_way(self) -> int:
         """0 if any group runs forward, else 1."""
