@@ -21,11 +21,6 @@ TILINGS = [
     *(Tiling(rows, 8) for rows in (8, 16, 32)),
     *(Tiling(rows, 16) for rows in (4, 8, 16)),
     *(Tiling(rows, 32) for rows in (1, 2, 4, 8, 16)),
-    Tiling(16, 8, False, 128),
-    Tiling(16, 16, False, 128),
-    Tiling(16, 32, False, 128),
-    Tiling(8, 16, False),
-    Tiling(1, 32, False),
 ]
 _SHAPES = [*SHAPES, (96, 321, 64), (2048, 32, 64), (64, 1024, 256), (8, 4096, 64)]
 

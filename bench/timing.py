@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-_SLOW_SECONDS = 1.0
+_SLOW_SECONDS = 1.0  # Longer runs need no warming.
+_VERY_SLOW_SECONDS = 3.0  # Longer runs are timed three times.
 
 
 class Run(NamedTuple):
@@ -37,6 +38,8 @@ def medians(runs: Mapping[Any, Run], rounds: int, sample_seconds: float) -> dict
     samples: dict[Any, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
+            if once[name] > _VERY_SLOW_SECONDS and len(samples[name]) == 3:
+                continue
             if once[name] < _SLOW_SECONDS:
                 # Not counted: it refills the caches and the heap that the run before it emptied.
                 once[name] = seconds_for(run) * run.repeats

@@ -29,8 +29,10 @@ def scan(problem: Problem, backend: str, return_last_state: bool) -> tuple[Tenso
         problem = problem._replace(Lambda=as_pairs(problem.Lambda))
         return _forward_operator(*problem, backend, return_last_state, train)[:2]
     problem = Problem._make((*map(operators.in_memory, tensors), *problem[_TENSORS:]))
-    if train or operators.is_transformed():
-        return _EagerScan.apply(*problem[:_DIFFERENTIABLE], (problem, backend, return_last_state, train))
+    transformed = operators.is_transformed()
+    if train or transformed:
+        apply = _EagerScan.apply if transformed else _apply_directly
+        return apply(*problem[:_DIFFERENTIABLE], (problem, backend, return_last_state, train))
     return _forward(problem, backend, return_last_state, train)[:2]
 
 
@@ -109,6 +111,10 @@ class _EagerScan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_last_state: Tensor | None) -> tuple[Any, ...]:
         return *_differentiate(ctx, d_out, d_last_state, eager=True), None
+
+
+# The Python layer of Function.apply only serves torch.func, and is a twentieth of a small call.
+_apply_directly = super(torch.autograd.Function, _EagerScan).apply  # type: ignore[attr-defined]
 
 
 def _define(

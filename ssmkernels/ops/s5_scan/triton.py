@@ -102,9 +102,9 @@ def make_plan(
     is_backward = d_out_layout is not None
     x_strides, dense_x = x_layout
     d_out_strides, dense_d_out = d_out_layout or ((), True)
-    tiling = triton_plan.choose_tiling(batch * groups * state, state, is_backward)
+    tiling = triton_plan.choose_tiling(batch * groups * state, state)
     form = triton_plan.Form(
-        groups, state, directions, bilinear, scaled, dense_x, dense_d_out, *tiling[:3],
+        groups, state, directions, bilinear, scaled, dense_x, dense_d_out, *tiling,
         scans=count_scans(groups, directions), blocks=cdiv(state, tiling.modes),
     )  # fmt: skip
 
@@ -113,7 +113,6 @@ def make_plan(
     span_tiles = max(1, cdiv(tiles, triton_plan.count_spans(max(programs, 1), tiles, tiling)))
     spans = max(1, cdiv(tiles, span_tiles))
     sizes = (length, spans, span_tiles * form.rows)
-    options = {"num_warps": tiling.rows * tiling.modes // 32, "maxnreg": tiling.registers}
 
     all_modes, tokens = groups * state, length * groups
     sum_programs = cdiv(3 * all_modes, _SUM_COLUMNS) + scaled * batch * cdiv(tokens, _SUM_TOKENS)
@@ -121,8 +120,10 @@ def make_plan(
     kernel, summarised_strides = (s5_backward, d_out_strides) if is_backward else (s5_forward, x_strides)
     sum_sizes = (batch * spans, tokens, all_modes, form.blocks, _SUM_COLUMNS, _SUM_TOKENS)
     return _Plan(
-        Launch(kernel, programs, *sizes, *x_strides, *d_out_strides, form, **options),
-        Launch(s5_summarise, programs, *sizes, *summarised_strides, form, is_backward, **options),
+        Launch(kernel, programs, *sizes, *x_strides, *d_out_strides, form, num_warps=tiling.warps),
+        Launch(
+            s5_summarise, programs, *sizes, *summarised_strides, form, is_backward, num_warps=tiling.warps
+        ),
         Launch(s5_add_sums, sum_programs, *sum_sizes),
         summary_floats=0 if spans == 1 else batch * spans * form.scans * state * 4,
         mode_sum_floats=batch * spans * 3 * all_modes,

@@ -37,20 +37,9 @@ def s5_backward(
         if runs:
             g = tiles.enter_span(d_last_state, summaries, scan, place, 1 - reverse, FORM)
             g, sums = _walk(
-                inputs,
-                step_scale,
-                seq_idx,
-                checkpoints,
-                d_x,
-                scale_sums,
-                g,
-                sums,
-                mode,
-                scan,
-                place,
-                reverse,
-                FORM,
-            )
+                inputs, step_scale, seq_idx, checkpoints, d_x, scale_sums,
+                g, sums, mode, scan, place, reverse, FORM,
+            )  # fmt: skip
             tiles.leave_span(d_initial_state, g, scan, place, 1 - reverse, FORM)
         # The second direction adds to what other threads stored for the first.
         tl.debug_barrier()
@@ -82,47 +71,20 @@ def _walk(
     inputs, step_scale, seq_idx, checkpoints, d_x, scale_sums, carried, sums, mode, scan, place,
     REVERSE: tl.constexpr, FORM: tl.constexpr,
 ):  # fmt: skip
-    Lambda, step = mode[0], mode[2]
-    d_Lambda_conj, d_step = sums
+    # A group that runs both ways adds the second direction's gradients to the first's.
     ADDS: tl.constexpr = REVERSE and FORM.first_way() == 0
     ran_forward = tiles.find_scan(place, 0, FORM)[0]
-    if FORM.prefetch:
-        fetched = _fetch(inputs, step_scale, seq_idx, checkpoints, 0, scan, place, REVERSE, FORM)
+    fetched = _fetch(inputs, step_scale, seq_idx, checkpoints, 0, scan, place, REVERSE, FORM)
     for position in range(0, place.count, FORM.rows):
-        if FORM.prefetch:
-            tokens, h, raw_x, raw_d_out = fetched
-            fetched = _fetch(
-                inputs, step_scale, seq_idx, checkpoints, position + FORM.rows, scan, place, REVERSE, FORM
-            )
-        else:
-            tokens, h, raw_x, raw_d_out = _fetch(
-                inputs, step_scale, seq_idx, checkpoints, position, scan, place, REVERSE, FORM
-            )
+        tokens, checkpoint, raw_x, raw_d_out = fetched
+        following = position + FORM.rows
+        fetched = _fetch(inputs, step_scale, seq_idx, checkpoints, following, scan, place, REVERSE, FORM)
         tile = tiles.tile_at(position, place, 1 - REVERSE, FORM)
-
-        history = ()
-        for k in tl.static_range(STEPS):
-            scale, decay, gain, carry = tiles.prepare_step(mode, tokens, k, FORM)
-            carried_h = cx.mul(carry, h)
-            # Under zero-order hold σ is the decay, so σ·h is a by-product.
-            kept = (
-                scale,
-                decay,
-                gain,
-                carry,
-                tiles.unless_restart(h, tokens, k) if FORM.bilinear else carried_h,
-            )
-            history += (kept,)
-            h = cx.mul_add(gain, tiles.widen(raw_x[k], inputs[0]), carried_h)
+        carries, gains, history = _replay(checkpoint, raw_x, inputs[0], tokens, mode, FORM)
 
         total = ()
         for k in tl.static_range(STEPS - 1, -1, -1):
-            carry = cx.conj(history[k][3])
-            d_out = tiles.widen(raw_d_out[k], inputs[1])
-            if len(total) == 0:
-                total = carry, cx.mul(carry, d_out)
-            else:
-                total = cx.mul(carry, total[0]), cx.mul(carry, cx.add(total[1], d_out))
+            total = tiles.append_adjoint_step(total, carries[k], tiles.widen(raw_d_out[k], inputs[1]))
         g, carried, _ = tiles.chain_rows(total, carried, place, FORM)
 
         steps = tl.where(place.live, tile.steps, 0)
@@ -130,27 +92,16 @@ def _walk(
         first = (token * FORM.groups + place.group) * FORM.state + place.mode
         d_scales = ()
         for k in tl.static_range(STEPS - 1, -1, -1):
-            scale, decay, gain, carry, sloped_h = history[k]
             g = cx.add(g, tiles.widen(raw_d_out[k], inputs[1]))
-            d_input = cx.mul(cx.conj(gain), g)
             at = tiles.offset(k, REVERSE)
+            index = first + at * (FORM.groups * FORM.state)
+            d_input = cx.mul(cx.conj(gains[k]), g)
             if ADDS:
-                d_input = cx.add(
-                    d_input, cx.load(d_x, first + at * (FORM.groups * FORM.state), (at < steps) & ran_forward)
-                )
-            cx.store(d_x, first + at * (FORM.groups * FORM.state), d_input, at < steps)
-
-            sigma, beta = slopes(mode, scale * step if FORM.scaled else step, decay, gain, FORM.bilinear)
-            if FORM.bilinear:
-                sloped_h = cx.mul(sigma, sloped_h)
-            through_state = cx.mul(cx.conj(g), sloped_h)
-            through_input = cx.mul(cx.conj(g), tiles.widen(raw_x[k], inputs[0]))
-            d_delta = cx.mul_add(Lambda, through_state, cx.mul(sigma, through_input))[0]
-            d_Lambda_conj = cx.add(cx.scale(through_state, scale * step), d_Lambda_conj)
-            d_Lambda_conj = cx.mul_add(beta, through_input, d_Lambda_conj)
-            d_step += scale * d_delta
-            d_scales = d_scales + (step * d_delta,) if REVERSE else (step * d_delta,) + d_scales
-            g = cx.mul(cx.conj(carry), g)
+                d_input = cx.add(d_input, cx.load(d_x, index, (at < steps) & ran_forward))
+            cx.store(d_x, index, d_input, at < steps)
+            sums, d_scale = _differentiate_step(sums, g, history[k], mode, FORM)
+            d_scales = d_scales + (d_scale,) if REVERSE else (d_scale,) + d_scales  # in order of time
+            g = cx.mul(cx.conj(carries[k]), g)
 
         if scale_sums is not None:
             d_scale = _sum_lanes(d_scales, place, FORM)
@@ -159,7 +110,36 @@ def _walk(
             if ADDS:
                 d_scale += tl.load(own, (place.lane < tile.steps) & ran_forward, other=0.0)
             tl.store(own, d_scale, place.lane < tile.steps)
-    return carried, (d_Lambda_conj, d_step)
+    return carried, sums
+
+
+@triton.jit
+def _replay(h, raw_x, source, tokens, mode, FORM: tl.constexpr):
+    """Walk a segment from its checkpoint, and keep each step's carry, its gain and what its gradients need."""
+    carries, gains, history = (), (), ()
+    for k in tl.static_range(STEPS):
+        scale, decay, gain, carry = tiles.prepare_step(mode, tokens, k, FORM)
+        x, carried_h = tiles.widen(raw_x[k], source), cx.mul(carry, h)
+        # Under zero-order hold σ is the decay, so σ·h comes for free.
+        before = tiles.unless_restart(h, tokens, k) if FORM.bilinear else carried_h
+        carries, gains = carries + (carry,), gains + (gain,)
+        history += ((scale, decay, gain, x, before),)
+        h = cx.mul_add(gain, x, carried_h)
+    return carries, gains, history
+
+
+@triton.jit
+def _differentiate_step(sums, g, taken, mode, FORM: tl.constexpr):
+    """Add one step's share to the gradients of conj(Λ) and step, and give that of its scale."""
+    Lambda, _, step = mode
+    scale, decay, gain, x, before = taken
+    delta = scale * step
+    sigma, beta = slopes(mode, delta if FORM.scaled else step, decay, gain, FORM.bilinear)
+    through_state = cx.mul(cx.conj(g), cx.mul(sigma, before) if FORM.bilinear else before)
+    through_input = cx.mul(cx.conj(g), x)
+    d_delta = cx.mul_add(Lambda, through_state, cx.mul(sigma, through_input))[0]
+    d_Lambda_conj = cx.mul_add(beta, through_input, cx.add(cx.scale(through_state, delta), sums[0]))
+    return (d_Lambda_conj, sums[1] + scale * d_delta), step * d_delta
 
 
 @triton.jit

@@ -117,9 +117,9 @@ def _summarise(
         for k in tl.static_range(STEPS - 1 if ADJOINT else 0, -1 if ADJOINT else STEPS, -1 if ADJOINT else 1):
             _, _, gain, carry = tiles.prepare_step(mode, tokens, k, FORM)
             if ADJOINT:
-                carry = cx.conj(carry)
-                gain = carry
-            total = tiles.append_step(total, carry, cx.mul(gain, tiles.widen(raw[k], source)))
+                total = tiles.append_adjoint_step(total, carry, tiles.widen(raw[k], source))
+            else:
+                total = tiles.append_step(total, carry, cx.mul(gain, tiles.widen(raw[k], source)))
         _, state, tile_decay = tiles.chain_rows(total, state, place, FORM)
         decay = cx.mul(decay, tile_decay)
     return decay, state

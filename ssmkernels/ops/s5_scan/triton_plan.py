@@ -8,6 +8,8 @@ from triton import next_power_of_2
 from ssmkernels.ops.s5_scan.problem import BACKWARD, FORWARD
 
 SEGMENT_STEPS = 8
+# One for each scheduler of an H100. With fewer, sharing out time repays its second pass over the input.
+_ENOUGH_WARPS = 512
 
 
 class Tiling(NamedTuple):
@@ -15,25 +17,29 @@ class Tiling(NamedTuple):
 
     rows: int
     modes: int
-    prefetch: bool = True
-    registers: int | None = None
+
+    @property
+    def warps(self) -> int:
+        return self.rows * self.modes // 32
 
 
-def choose_tiling(sequences: int, state: int, backward: bool) -> Tiling:
+def choose_tiling(sequences: int, state: int) -> Tiling:
     """The tile for `sequences` = batch·groups·state scans. Lengths have no say, so none compiles anew."""
     modes = min(32, max(SEGMENT_STEPS, next_power_of_2(state)))
-    if sequences >= 32768:
+    if sequences >= 2 * 32 * _ENOUGH_WARPS:
+        # A thread for each sequence fills the card, so no rows need chaining.
         return Tiling(32 // modes, modes)
+    # Narrower tiles give more programs. Sixteen half-precision modes still make 64 bytes of each token.
     modes = min(16, modes)
     return Tiling(128 // modes, modes)
 
 
 def count_spans(programs: int, tiles: int, tiling: Tiling) -> int:
     """Among how many programs to share each sequence of `tiles` tiles."""
-    warps = programs * tiling.rows * tiling.modes // 32
-    if warps >= 512 or tiles < 4:
+    warps = programs * tiling.warps
+    if warps >= _ENOUGH_WARPS or tiles < 4:
         return 1
-    return min(tiles, 2048 // warps, 64)
+    return min(tiles, 4 * _ENOUGH_WARPS // warps, 64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +55,6 @@ class Form:
     dense_d_out: bool
     rows: int
     modes: int
-    prefetch: bool
     # Fields rather than properties, because Triton keys its disk cache on this object's repr.
     scans: int
     blocks: int

@@ -205,6 +205,16 @@ def append_step(total, carry, drive):
 
 
 @triton.jit
+def append_adjoint_step(total, carry, d_out):
+    """`append_step` for the backward pass's step g → conj(carry)·(g + d_out)."""
+    carry = cx.conj(carry)
+    if len(total) == 0:
+        return carry, cx.mul(carry, d_out)
+    else:
+        return cx.mul(carry, total[0]), cx.mul(carry, cx.add(total[1], d_out))
+
+
+@triton.jit
 def _compose(a_re, a_im, v_re, v_im, next_a_re, next_a_im, next_v_re, next_v_im):
     a, v = append_step(((a_re, a_im), (v_re, v_im)), (next_a_re, next_a_im), (next_v_re, next_v_im))
     return a[0], a[1], v[0], v[1]
