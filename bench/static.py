@@ -30,7 +30,7 @@ def _s5_scan(
         x = x.movedim(1, -1).contiguous().movedim(-1, 1) if time_last else x
         Lambda, step = torch.empty(*shape[2:], 2), torch.empty(shape[2:])
         scale = None if rare else torch.empty(shape[:-1])
-        state = torch.empty(shape[0], 2, shape[-1], 2) if rare else None
+        state = torch.empty(shape[0], shape[-1], 2) if rare else None
         seq_idx = torch.empty(shape[:2], dtype=torch.int64) if rare else None
         rule = "bilinear" if rare else "zoh"
         problem = make_problem(x.requires_grad_(), Lambda, step, scale, direction, rule, state, seq_idx)
@@ -53,7 +53,7 @@ CALLS = {
     ),
     "many short, time-last": (_s5_scan((2048, 32, 64), torch.bfloat16, time_last=True), True),
     "every option, float16": (
-        _s5_scan((1, 9000, 19), torch.float16, "both", time_last=True, rare=True),
+        _s5_scan((1, 9000, 19), torch.float16, "backward", time_last=True, rare=True),
         False,
     ),
 }
