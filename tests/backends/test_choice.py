@@ -124,7 +124,10 @@ def test_falling_back_warns_once_with_the_cause_and_the_cure():
         outs = [scan(dtype) for dtype in (torch.float32, torch.float32, torch.bfloat16)]
     assert all(out[0, :, 0, 0].tolist() == [1, 2, 3] for out in outs)
     (warning,) = caught
-    assert all(words in str(warning.message) for words in ("s5_scan", "without a C++ compiler", "reinstall"))
+    assert all(
+        words in str(warning.message)
+        for words in ("s5_scan", "without a supported C++ compiler", "reinstall")
+    )
     assert warning.filename == __file__
 
 
@@ -133,7 +136,7 @@ def test_falling_back_warns_once_with_the_cause_and_the_cure():
 def test_forcing_never_falls_back_and_never_warns():
     with ssmkernels.backend("reference"):
         scan()
-    with ssmkernels.backend("cpu"), pytest.raises(RuntimeError, match=r"without a C\+\+ compiler"):
+    with ssmkernels.backend("cpu"), pytest.raises(RuntimeError, match=r"without a supported C\+\+ compiler"):
         scan()
 
 

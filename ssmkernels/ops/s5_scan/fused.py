@@ -55,9 +55,9 @@ def _allocate_outputs(problem: Problem, backend: str, return_last_state: bool, t
 
 
 def _allocate_gradients(problem: Problem, *_: Any) -> Gradients:
-    x, *dense = problem[:_DIFFERENTIABLE]
+    dense: Any = problem[1:_DIFFERENTIABLE]
     others: Any = [None if tensor is None else torch.empty_like(tensor) for tensor in dense]
-    return Gradients(torch.empty_like(x, memory_format=torch.contiguous_format), *others)
+    return Gradients(torch.empty_like(problem.x, memory_format=torch.contiguous_format), *others)
 
 
 def _forward(problem: Problem, backend: str, return_last_state: bool, train: bool) -> Outputs:

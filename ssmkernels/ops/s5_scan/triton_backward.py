@@ -115,7 +115,7 @@ def _walk(
 
 @triton.jit
 def _replay(h, raw_x, source, tokens, mode, FORM: tl.constexpr):
-    """Walk a segment from its checkpoint, and keep each step's carry, its gain and what its gradients need."""
+    """Walk a segment from its checkpoint, keeping each step's carry, its gain and what its gradients need."""
     carries, gains, history = (), (), ()
     for k in tl.static_range(STEPS):
         scale, decay, gain, carry = tiles.prepare_step(mode, tokens, k, FORM)
