@@ -20,7 +20,14 @@ def _s5_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     return lambda *tensors: ssmkernels.s5_scan(*tensors, direction="both"), inputs
 
 
-_EXAMPLES = {"s5_scan": _s5_scan_example}
+def _selective_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
+    u, delta, z = torch.randn(3, 2, 37, 75)
+    B, C = torch.randn(2, 2, 16, 75)
+    inputs = [u, delta, -torch.rand(37, 16), B, C, torch.randn(37), z, torch.randn(37)]
+    return lambda *tensors: ssmkernels.selective_scan_fn(*tensors, delta_softplus=True), inputs
+
+
+_EXAMPLES = {"s5_scan": _s5_scan_example, "selective_scan_fn": _selective_scan_example}
 
 
 def run() -> int:

@@ -4,21 +4,9 @@
 
 #include <algorithm>
 
-#include "half.h"
-#include "lanes.h"
+#include "elements.h"
 
 namespace ssm {
-
-enum class DType : int64_t { kFloat32, kBFloat16, kFloat16 };
-
-template <class Body>
-SSM_INLINE void with_element_type(DType dtype, const Body& body) {
-  if (dtype == DType::kFloat32) return body(float{});
-  if (dtype == DType::kBFloat16) return body(BFloat16{});
-  return body(Float16{});
-}
-
-constexpr int64_t element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
 // Dense float32 rows of alternating real and imaginary parts, each a whole number of vectors long.
 struct Rows {
@@ -132,14 +120,6 @@ struct Block {
         parts[1][i] = float(source[i * row_stride + part_stride]);
       }
     }
-  }
-
-  template <class Element>
-  static SSM_INLINE Floats widen(const Element* source) {
-    float values[kLanes];
-#pragma GCC unroll 1  // Unrolled first, the loop would not be vectorised.
-    for (int i = 0; i < kLanes; ++i) values[i] = float(source[i]);
-    return load(values);
   }
 };
 

@@ -10,7 +10,10 @@ from ssmkernels.backends import cpu, triton
 
 # Fastest first.
 BACKENDS = ("cuda", "triton", "cpu", "reference")
-FUSED_BACKENDS_OF = {"s5_scan": ("triton", "cpu")}
+FUSED_BACKENDS_OF = {
+    "s5_scan": ("triton", "cpu"),
+    "selective_scan_fn": ("cuda", "triton", "cpu"),
+}
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 # Process-wide, like torch's own back-end switches: activation checkpointing reruns a GPU forward pass on

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-# The order of `DType` in csrc/cpu/rows.h.
+# The order of `DType` in csrc/dtype.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 _USABLE_INSTRUCTION_SETS = {"AVX512": ("avx512", "avx2"), "AVX2": ("avx2",)}

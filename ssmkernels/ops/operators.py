@@ -43,6 +43,16 @@ def in_memory(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return tensor
 
 
+def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor with its real and imaginary parts on a last axis, and any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def dense(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Contiguous and of `dtype`: differentiably, and at no cost if it already is."""
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+
+
 def refuse_second_derivative(op: str) -> None:
     """Call first in a backward pass. Autograd would otherwise take the kernel's gradients for constants."""
     if torch.is_grad_enabled():

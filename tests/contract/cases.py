@@ -112,7 +112,8 @@ class Case:
 
     def bind(self):
         """The op as a function from keyword tensors to named outputs, plain enough for torch.compile."""
-        function, options, states = self.op.function, dict(self.variant.options), self.states
+        function = self.variant.function or self.op.function
+        options, states = dict(self.variant.options), self.states
 
         def call(**tensors):
             if not states:

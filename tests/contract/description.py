@@ -16,6 +16,7 @@ class Argument:
 
     axes: Axes
     draw: Draw = torch.randn
+    free_dims: tuple[int, ...] = ()  # Those whose size it chooses itself, so that no size is wrong.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class Variant:
     options: Mapping[str, object] = field(default_factory=dict)
     state: Argument | None = None  # `initial_state`, if it takes one. The last state has the same axes.
     time_order: int | None = 1  # 1 from left to right, -1 from right to left, None if it runs both ways.
+    function: Callable | None = None  # Replaces `Op.function`, for a variant that needs an adapter.
 
 
 @dataclass(frozen=True, eq=False)

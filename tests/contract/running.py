@@ -33,7 +33,10 @@ def differentiate(call, tensors, incoming=random_gradient):
     outputs = call(**leaves)
     wanted = {f"d_{name}": leaf for name, leaf in leaves.items() if leaf.requires_grad}
     gradients = torch.autograd.grad(
-        list(outputs.values()), list(wanted.values()), [incoming(*item) for item in outputs.items()]
+        list(outputs.values()),
+        list(wanted.values()),
+        [incoming(*item) for item in outputs.items()],
+        materialize_grads=True,
     )
     return {name: output.detach() for name, output in outputs.items()} | dict(
         zip(wanted, gradients, strict=True)

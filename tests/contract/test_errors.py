@@ -36,10 +36,14 @@ def test_each_axis_of_each_argument_is_checked(case, backend):
     # The main input sets the sizes that the others must have.
     for name in inputs.keys() - {case.main_input}:
         for dim, size in enumerate(inputs[name].shape):
+            if dim in case.arguments[name].free_dims:
+                continue
             # A size of 1 would broadcast in the reference, and send a kernel out of bounds.
             for wrong in {1, size + 1} - {size}:
                 shape = (*inputs[name].shape[:dim], wrong, *inputs[name].shape[dim + 1 :])
-                assert_refused(case, inputs | {name: inputs[name].new_zeros(shape)}, name, str(shape))
+                # An adapter may reshape the argument on its way.
+                was = "shape" if case.variant.function else str(shape)
+                assert_refused(case, inputs | {name: inputs[name].new_zeros(shape)}, name, was)
 
 
 @over(main_cases())

@@ -148,6 +148,7 @@ def test_each_gradient_alone(case, backend):
     for name, leaf in as_leaves(case.inputs(backend)).items():
         if leaf.requires_grad:
             outputs = case.bind()(**case.inputs(backend) | {name: leaf})
+            outputs = {key: output for key, output in outputs.items() if output.requires_grad}
             torch.autograd.backward(
                 list(outputs.values()), [random_gradient(*item) for item in outputs.items()]
             )

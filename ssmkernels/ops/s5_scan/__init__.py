@@ -55,7 +55,7 @@ def s5_scan(
     if backend == "reference":
         out, last_state = reference.scan(problem)
     else:
-        out, last_state = fused.scan(problem, backend, bool(return_last_state))  # type: ignore[assignment]
+        out, last_state = fused.scan(problem, backend, bool(return_last_state))
     if not return_last_state:
         return out
     return out, torch.view_as_complex(last_state) if Lambda.is_complex() else last_state

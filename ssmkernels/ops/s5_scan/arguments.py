@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ssmkernels.ops.checks import FLOATS, FLOATS_OR_COMPLEX, INTEGERS, check_choice, check_shape, check_tensor
-from ssmkernels.ops.s5_scan.problem import DIRECTIONS, Problem, as_pairs, count_groups, state_shape
+from ssmkernels.ops.operators import as_pairs, dense
+from ssmkernels.ops.s5_scan.problem import DIRECTIONS, Problem, count_groups, state_shape
 
 
 def make_problem(
@@ -29,10 +30,10 @@ def make_problem(
 
     _check_complex("Lambda", Lambda, shape[2:], device)
     if Lambda.dtype != torch.complex64 or dtype != torch.float32 or not Lambda.is_contiguous():
-        Lambda = _dense(as_pairs(Lambda), dtype)
+        Lambda = dense(as_pairs(Lambda), dtype)
     check_tensor("step", step, FLOATS, device)
     check_shape("step", step, shape[2:-1])
-    step = _dense(step, dtype)
+    step = dense(step, dtype)
     if isinstance(step_scale, int | float):
         step, step_scale = (step if step_scale == 1 else step * step_scale), None
     elif step_scale is not None:
@@ -40,11 +41,11 @@ def make_problem(
         step_scale = _scale_for_each_token(step_scale, shape[:-2], dtype)
     if initial_state is not None:
         _check_complex("initial_state", initial_state, (shape[0], *state_shape(x, directions)), device)
-        initial_state = _dense(as_pairs(initial_state), dtype)
+        initial_state = dense(as_pairs(initial_state), dtype)
     if seq_idx is not None:
         check_tensor("seq_idx", seq_idx, INTEGERS, device)
         check_shape("seq_idx", seq_idx, shape[:2])
-        seq_idx = _dense(seq_idx, torch.int64)
+        seq_idx = dense(seq_idx, torch.int64)
     return Problem(
         x, Lambda, step, step_scale, initial_state, seq_idx, directions, discretization == "bilinear"
     )
@@ -65,13 +66,13 @@ def recheck(problem: Problem) -> Problem:
         raise ValueError(
             f"x has {count_groups(x)} groups; expected {len(problem.directions)}, as when traced"
         )
-    dense = {}
+    restored = {}
     for name, (shape, dtype) in forms.items():
         if (tensor := getattr(problem, name)) is not None:
             check_tensor(name, tensor, [dtype], x.device)
             check_shape(name, tensor, shape)
-            dense[name] = tensor.contiguous()
-    return problem._replace(**dense)
+            restored[name] = tensor.contiguous()
+    return problem._replace(**restored)
 
 
 def _check_x(x: Tensor) -> None:
@@ -91,10 +92,6 @@ def _directions(direction: str | Sequence[str], groups: int) -> tuple[int, ...]:
     return tuple(DIRECTIONS[name] for name in direction)
 
 
-def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
-
-
 def _check_complex(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device) -> None:
     """Check a complex argument, given as such or as real pairs of `shape`."""
     check_tensor(name, tensor, FLOATS_OR_COMPLEX, device)
@@ -104,7 +101,7 @@ def _check_complex(name: str, tensor: Tensor, shape: Sequence[int], device: torc
 def _scale_for_each_token(scale: Tensor, tokens: Sequence[int], dtype: torch.dtype) -> Tensor:
     missing_axes = len(tokens) - scale.ndim
     if missing_axes == 0 and scale.shape == tokens:
-        return _dense(scale, dtype)
+        return dense(scale, dtype)
     check_shape("step_scale", scale, *[tokens[:rank] for rank in range(len(tokens), -1, -1)])
     # Widened before it is repeated, so that its gradient is summed in full precision.
     return scale.to(dtype).reshape(*scale.shape, *[1] * missing_axes).expand(tokens).contiguous()

@@ -6,14 +6,8 @@ import functools
 from torch import Tensor
 
 from ssmkernels.backends.cpu import DTYPE_CODES, addresses, call
-from ssmkernels.ops.s5_scan.problem import (
-    Gradients,
-    Outputs,
-    Problem,
-    count_groups,
-    count_scans,
-    five_strides,
-)
+from ssmkernels.ops.fused import Outputs
+from ssmkernels.ops.s5_scan.problem import Gradients, Problem, count_groups, count_scans, five_strides
 
 CHECKPOINT_STEPS = 16  # kChunkSteps in csrc/cpu/s5_task.h
 

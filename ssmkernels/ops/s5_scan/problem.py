@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 # A group's direction is a set of these bits, here and in the kernels.
@@ -27,14 +26,6 @@ class Problem(NamedTuple):
     bilinear: bool
 
 
-class Outputs(NamedTuple):
-    """What a forward kernel fills, all contiguous."""
-
-    out: Tensor  # (batch, length, [scans], state, 2), in the dtype of x
-    last_state: Tensor | None  # (batch, [scans], state, 2)
-    checkpoints: Tensor | None  # the state before every few steps, flat, in an order of the back end's choice
-
-
 class Gradients(NamedTuple):
     """What a backward kernel fills, all contiguous and shaped like the field of `Problem`."""
 
@@ -43,10 +34,6 @@ class Gradients(NamedTuple):
     step: Tensor
     step_scale: Tensor | None
     initial_state: Tensor | None
-
-
-def as_pairs(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def count_groups(x: Tensor) -> int:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ssmkernels.ops.s5_scan.problem import BACKWARD, FORWARD, Problem, as_pairs, count_groups, state_shape
+from ssmkernels.ops.operators import as_pairs
+from ssmkernels.ops.s5_scan.problem import BACKWARD, FORWARD, Problem, count_groups, state_shape
 
 
 def scan(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -8,15 +8,9 @@ from torch import Tensor
 from triton import cdiv
 
 from ssmkernels.backends.triton_launch import Launch
+from ssmkernels.ops.fused import Outputs
 from ssmkernels.ops.s5_scan import triton_plan
-from ssmkernels.ops.s5_scan.problem import (
-    Gradients,
-    Outputs,
-    Problem,
-    count_groups,
-    count_scans,
-    five_strides,
-)
+from ssmkernels.ops.s5_scan.problem import Gradients, Problem, count_groups, count_scans, five_strides
 from ssmkernels.ops.s5_scan.triton_backward import s5_add_sums, s5_backward
 from ssmkernels.ops.s5_scan.triton_forward import s5_forward, s5_summarise
 

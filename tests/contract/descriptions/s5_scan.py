@@ -6,24 +6,12 @@ import torch
 
 import ssmkernels
 from tests.contract.description import Argument, Op, Variant
-
-
-def _between(low, high):
-    """Positive values, evenly spread in their logarithm."""
-    return lambda shape: torch.empty(shape).uniform_(math.log(low), math.log(high)).exp()
+from tests.contract.draws import between, constant, with_zeros
 
 
 def _modes(low, high, angles=(0.55 * math.pi, 1.45 * math.pi)):
     """Values of Λ with magnitudes from `low` to `high`. The default angles all decay."""
-    return lambda shape: torch.polar(_between(low, high)(shape), torch.empty(shape).uniform_(*angles))
-
-
-def _constant(value):
-    return lambda shape: torch.full(shape, value)
-
-
-def _with_zeros(draw):
-    return lambda shape: draw(shape) * (torch.arange(math.prod(shape)).reshape(shape) % 3 > 0)
+    return lambda shape: torch.polar(between(low, high)(shape), torch.empty(shape).uniform_(*angles))
 
 
 _usual_modes = _modes(0.3, 3)
@@ -38,7 +26,7 @@ def _variant(direction="forward", scale=("batch", "length"), groups=None, pairs=
     arguments = {
         "x": Argument(("batch", "length", *mode_axes, 2)),
         "Lambda": Argument(mode_axes, _usual_modes),
-        "step": Argument(mode_axes, _between(0.02, 0.5)),
+        "step": Argument(mode_axes, between(0.02, 0.5)),
     }
     state = Argument(state_axes, lambda shape: torch.randn(shape, dtype=torch.complex64))
     if pairs:
@@ -47,7 +35,7 @@ def _variant(direction="forward", scale=("batch", "length"), groups=None, pairs=
         )
         state = Argument((*state_axes, 2))
     if isinstance(scale, tuple):
-        arguments["step_scale"] = Argument(scale, _between(0.5, 2))
+        arguments["step_scale"] = Argument(scale, between(0.5, 2))
     else:
         options["step_scale"] = scale
     return Variant(
@@ -65,7 +53,7 @@ def _slowest_rate(arguments):
     return float(rates.min() * scale.mean()) if rates.numel() and scale.numel() else 0.0
 
 
-_unit_step = _between(0.9, 1.1)
+_unit_step = between(0.9, 1.1)
 
 OP = Op(
     name="s5_scan",
@@ -92,22 +80,22 @@ OP = Op(
     memory_limit=1.5,
     checkpoint_limit=1 / 8,
     regimes={
-        "zero_modes": {"Lambda": _constant(0j)},
-        "some_zero_modes": {"Lambda": _with_zeros(_usual_modes)},
-        "zero_steps": {"step": _with_zeros(_unit_step), "step_scale": _with_zeros(_unit_step)},
+        "zero_modes": {"Lambda": constant(0j)},
+        "some_zero_modes": {"Lambda": with_zeros(_usual_modes)},
+        "zero_steps": {"step": with_zeros(_unit_step), "step_scale": with_zeros(_unit_step)},
         # |Λ|² underflows float32.
         "vanishing_modes": {"Lambda": _modes(1e-26, 1e-24)},
-        "tiny_steps": {"step": _between(1e-8, 1e-7)},
+        "tiny_steps": {"step": between(1e-8, 1e-7)},
         "slow": {"Lambda": _modes(1e-4, 1e-3), "step": _unit_step},
         # Kernels change from a series to exp(z) - 1 somewhere in these two.
         "near_0.05": {"Lambda": _modes(0.03, 0.12), "step": _unit_step},
         "near_0.5": {"Lambda": _modes(0.2, 0.7), "step": _unit_step},
         "fast": {"Lambda": _modes(10, 100), "step": _unit_step},
-        "huge": {"Lambda": _modes(1e3, 1e4), "step": _between(1e2, 1e4)},
+        "huge": {"Lambda": _modes(1e3, 1e4), "step": between(1e2, 1e4)},
         "undamped": {"Lambda": lambda shape: 1j * torch.randn(shape)},
         "growing": {"Lambda": _modes(0.1, 0.5, angles=(-1, 1))},
         # The fastest mode of a HiPPO block of 64, at the steps that S5 starts with.
-        "hippo": {"Lambda": _constant(-0.5 + 1303j), "step": _between(1e-3, 1e-1)},
+        "hippo": {"Lambda": constant(-0.5 + 1303j), "step": between(1e-3, 1e-1)},
     },
     long_regimes=("zero_modes", "slow"),
     slowest_rate=_slowest_rate,

@@ -1,0 +1,71 @@
+// Moving one vector between registers and consecutive elements of any dtype.
+#pragma once
+
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
+#include "../dtype.h"
+#include "half.h"
+#include "lanes.h"
+
+namespace ssm {
+
+template <class Body>
+SSM_INLINE void with_element_type(DType dtype, const Body& body) {
+  if (dtype == DType::kFloat32) return body(float{});
+  if (dtype == DType::kBFloat16) return body(BFloat16{});
+  return body(Float16{});
+}
+
+SSM_INLINE Floats widen(const float* source) { return load(source); }
+SSM_INLINE void narrow(float* target, Floats value) { store(target, value); }
+
+template <class Element>
+SSM_INLINE Floats widen(const Element* source) {
+  float values[kLanes];
+#pragma GCC unroll 1  // Unrolled first, the loop would not be vectorised.
+  for (int i = 0; i < kLanes; ++i) values[i] = float(source[i]);
+  return load(values);
+}
+
+template <class Element>
+SSM_INLINE void narrow(Element* target, Floats value) {
+  float values[kLanes];
+  store(values, value);
+#pragma GCC unroll 1
+  for (int i = 0; i < kLanes; ++i) target[i] = Element(values[i]);
+}
+
+// The first `count` lanes, from 0 to kLanes, and zeros after them. Nothing beyond `count` is read.
+template <class Element>
+SSM_INLINE Floats widen(const Element* source, int64_t count) {
+  if (count == kLanes) return widen(source);
+  Element part[kLanes] = {};
+#ifdef __AVX512F__
+  const __mmask16 mask = (1 << count) - 1;
+  if constexpr (sizeof(Element) == 4) return _mm512_maskz_loadu_ps(mask, source);
+  _mm256_storeu_epi16(part, _mm256_maskz_loadu_epi16(mask, source));
+#else
+  for (int i = 0; i < kLanes; ++i)
+    if (i < count) part[i] = source[i];
+#endif
+  return widen(part);
+}
+
+template <class Element>
+SSM_INLINE void narrow(Element* target, Floats value, int64_t count) {
+  if (count == kLanes) return narrow(target, value);
+  Element part[kLanes];
+  narrow(part, value);
+#ifdef __AVX512F__
+  const __mmask16 mask = (1 << count) - 1;
+  if constexpr (sizeof(Element) == 4) return _mm512_mask_storeu_ps(target, mask, value);
+  _mm256_mask_storeu_epi16(target, mask, _mm256_loadu_epi16(part));
+#else
+  for (int i = 0; i < kLanes; ++i)
+    if (i < count) target[i] = part[i];
+#endif
+}
+
+}  // namespace ssm

@@ -1,0 +1,32 @@
+"""The fused selective scan: its buffers and its operator."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ssmkernels.ops.fused import FusedOp, Outputs
+from ssmkernels.ops.selective_scan.arguments import recheck
+from ssmkernels.ops.selective_scan.problem import Gradients, Problem
+
+
+def _allocate_outputs(problem: Problem, kernels: ModuleType, return_last_state: bool, train: bool) -> Outputs:
+    u, A = problem.u, problem.A
+    batch, _, length = u.shape
+    out = torch.empty_like(problem.delta if problem.z is None else problem.z, dtype=u.dtype)
+    last_state = A.new_empty(batch, *A.shape) if return_last_state else None
+    checkpoints = None
+    if train:
+        # The first chunk starts from the initial state and gets no checkpoint, so short sequences need none.
+        later_chunks = torch.sym_max(length - 1, 0) // kernels.CHECKPOINT_STEPS
+        # Never of size 0 or 1, on which torch.compile would specialise.
+        checkpoints = A.new_empty(batch * later_chunks * A.numel() + 2)
+    return Outputs(out, last_state, checkpoints)
+
+
+def _allocate_gradients(problem: Problem) -> Gradients:
+    tensors: Any = problem[: len(Gradients._fields)]
+    return Gradients._make([None if tensor is None else torch.empty_like(tensor) for tensor in tensors])
+
+
+scan = FusedOp("selective_scan_fn", Problem, Gradients, recheck, _allocate_outputs, _allocate_gradients).run
