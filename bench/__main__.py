@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from bench import gpu, record, report, suite
+from bench import gpu, record, report, static, suite
 from bench.cases import CASES
 
 
@@ -21,10 +21,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--out", type=Path, help=out_help)
     commands = parser.add_subparsers(dest="command")
 
-    static = commands.add_parser(
+    compiling = commands.add_parser(
         "static", help="compile the GPU kernels and count their instructions; needs no GPU"
     )
-    static.add_argument("--arch", nargs="+", type=int, default=[80, 90], help="compute capabilities")
+    compiling.add_argument("--arch", nargs="+", type=int, default=[80, 90], help="compute capabilities")
+    compiling.add_argument("--only", nargs="+", choices=static.MODULES, default=static.MODULES)
 
     visit = commands.add_parser("gpu", help="smoke test, tests, compute-sanitizer, launch sweep and timings")
     visit.add_argument("--stages", nargs="+", choices=gpu.STAGES, default=list(gpu.STAGES))
@@ -40,9 +41,7 @@ def main() -> int:
     arguments = _parser().parse_args()
     scratch = record.ROOT / "runs" / "bench.json"
     if arguments.command == "static":
-        from bench import static
-
-        return static.run(arguments.arch)
+        return static.run(arguments.arch, arguments.only)
     if arguments.command == "report":
         from bench import plot
 

@@ -36,6 +36,7 @@ class Compiled:
 
     kernel: Any
     programs: int
+    arguments: dict[str, Any]
 
     def resources(self) -> dict[str, int]:
         """Registers and spilled bytes of a thread, and shared bytes and warps of a program."""
@@ -49,14 +50,15 @@ class Compiled:
         }
 
     def main_loop(self) -> collections.Counter[str]:
-        """How often each opcode stands in the longest loop."""
+        """How often each opcode stands in the longest loop, or in the whole kernel if it has none."""
         code = [
             (int(at, 16), opcode, rest)
             for at, opcode, rest in _INSTRUCTION.findall(_dump(self.kernel.asm["cubin"], "-sass"))
         ]
         jumps = [(int(rest.split()[-1], 16), at) for at, opcode, rest in code if opcode == "BRA"]
-        start, end = max(jumps, key=lambda jump: jump[1] - jump[0])
-        return collections.Counter(opcode for at, opcode, _ in code if start <= at <= end)
+        loops = [(start, end) for start, end in jumps if start < end]
+        start, end = max(loops, key=lambda loop: loop[1] - loop[0], default=(0, code[-1][0]))
+        return collections.Counter(opcode for at, opcode, _ in code if start <= at <= end and opcode != "NOP")
 
 
 @contextlib.contextmanager
@@ -72,7 +74,9 @@ def compile_only(capability: int) -> Iterator[list[Compiled]]:
         self: Any, *arguments: Any, grid: tuple[int, ...], warmup: bool, **options: Any
     ) -> Any:
         kernel = run(self, *arguments, grid=grid, warmup=True, **options)
-        launches.append(Compiled(kernel, grid[0]))
+        launches.append(
+            Compiled(kernel, grid[0], dict(zip(self.arg_names, arguments, strict=False)) | options)
+        )
         return kernel
 
     with mock.patch.object(driver, "_active", target), mock.patch.object(JITFunction, "run", compile_launch):

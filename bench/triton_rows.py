@@ -1,0 +1,45 @@
+"""The rows of `python -m bench static` for Triton kernels: resources, their checks, and counts."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from bench.disassembly import Compiled, compile_only
+
+CONSUMER_SHARED_BYTES = 99 * 1024
+_H100_MULTIPROCESSORS, _H100_SHARED_BYTES = 132, 228 * 1024
+
+
+class Call(NamedTuple):
+    run: Callable[[], Any]  # calls the op's Triton back end on CPU tensors, which need no values
+    main: bool = True  # whether it is a main configuration, which may not spill
+
+
+def resident_warps(programs: int, resources: Mapping[str, int]) -> float:
+    """How many warps of a launch one multiprocessor of an H100 holds at a time."""
+    warps = resources["warps"]
+    by_registers = 65536 // (32 * -(-resources["registers"] // 8) * 8) // warps
+    by_shared = _H100_SHARED_BYTES // (resources["shared"] + 1024)
+    return min(by_registers, by_shared, 64 // warps, 32, programs / _H100_MULTIPROCESSORS) * warps
+
+
+def inspector(
+    calls: Mapping[str, Call], updates: Callable[[Compiled], float | None]
+) -> Callable[[int, bool], Iterator[dict[str, Any]]]:
+    """`updates` gives a thread's units of work in one turn of a launch's main loop, or None for no counts."""
+
+    def inspect(capability: int, count: bool) -> Iterator[dict[str, Any]]:
+        for name, call in calls.items():
+            with compile_only(capability) as launches:
+                call.run()
+            for launch in launches:
+                resources = launch.resources()
+                row = {"call": name, "kernel": launch.kernel.name, "programs": launch.programs, **resources}
+                row["resident warps"] = resident_warps(launch.programs, resources)
+                if count and (work := updates(launch)):
+                    loop = launch.main_loop()
+                    row["instructions"] = loop.total() / work
+                    row["exponentials"], row["shuffles"] = loop["MUFU"] / work, loop["SHFL"] / work
+                fits = row["shared"] <= CONSUMER_SHARED_BYTES and not (call.main and row["spilled"])
+                yield row | {"verdict": "ok" if fits else "FAILS"}
+
+    return inspect
