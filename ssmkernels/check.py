@@ -13,6 +13,11 @@ from ssmkernels import backends
 _TOLERANCE = 1e-4  # the guaranteed relative error of float32 gradients
 
 
+def _causal_conv1d_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
+    inputs = [torch.randn(2, 75, 37).mT, torch.randn(37, 4), torch.randn(37)]
+    return lambda *tensors: ssmkernels.causal_conv1d_fn(*tensors, activation="silu"), inputs
+
+
 def _s5_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     """Both directions, at sizes that fill neither a vector nor a tile."""
     Lambda = torch.stack([-torch.rand(19), 10 * torch.randn(19)], dim=-1)
@@ -27,7 +32,11 @@ def _selective_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     return lambda *tensors: ssmkernels.selective_scan_fn(*tensors, delta_softplus=True), inputs
 
 
-_EXAMPLES = {"s5_scan": _s5_scan_example, "selective_scan_fn": _selective_scan_example}
+_EXAMPLES = {
+    "causal_conv1d_fn": _causal_conv1d_example,
+    "s5_scan": _s5_scan_example,
+    "selective_scan_fn": _selective_scan_example,
+}
 
 
 def run() -> int:
