@@ -33,10 +33,17 @@ format: dev
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-dev: .venv/dev.stamp
+dev: .venv/dev.stamp .venv/upstream.stamp
+
+# The Python sources of mamba-ssm and causal-conv1d, for tests and benchmarks. They import Triton.
+.venv/upstream.stamp: bench/upstream.sh | .venv/dev.stamp
+ifeq ($(shell uname),Linux)
+	PYTHON=$(BIN)/python bench/upstream.sh
+endif
+	touch $@
 
 # JAX must take the same major version of CUDA as torch, or it installs a second set of its libraries.
-peers: .venv/peers.stamp
+peers: .venv/peers.stamp .venv/upstream.stamp
 ifdef HAS_NVIDIA_DRIVER
 	$(PIP) install "$$($(BIN)/python -c 'import torch; v = torch.version.cuda; print(f"jax[cuda{v[:2]}]" if v else "jax")')"
 endif

@@ -18,6 +18,7 @@ if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
     # OpenMP threads spin while they wait, so more of them than cores slows every worker down.
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
+import bench.upstream  # noqa: E402
 from tests.contract.backends import BACKENDS, CPU, REFERENCE  # noqa: E402
 
 
@@ -59,6 +60,19 @@ def cpu_backend():
 def reference_backend():
     with REFERENCE.forced():
         yield REFERENCE
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    """Gives upstream's references or kernels for a device, and skips the test if they are missing."""
+
+    def load(device="cpu"):
+        try:
+            return bench.upstream.load(device)
+        except ImportError as error:
+            pytest.skip(str(error))
+
+    return load
 
 
 @pytest.fixture
