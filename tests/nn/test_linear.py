@@ -1,11 +1,12 @@
-"""nn/linear.py against F.linear, at sizes that take its oneDNN path."""
+"""ops/linear.py against F.linear, at sizes that take its oneDNN path."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from ssmkernels.nn import linear as linear_module
-from ssmkernels.nn.linear import Linear, linear
+from ssmkernels.nn.linear import Linear
+from ssmkernels.ops import linear as linear_module
+from ssmkernels.ops.linear import linear
 from tests.contract import layouts
 from tests.contract.running import as_leaves, differentiate, random_gradient
 from tests.contract.tolerance import OUTPUT_BOUND, relative_error
