@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ssmkernels.nn import s5_init
-from ssmkernels.ops.linear import linear
 from ssmkernels.ops.checks import FLOATS, FLOATS_OR_COMPLEX, check_choice, check_shape, check_tensor
+from ssmkernels.ops.linear import linear
 from ssmkernels.ops.s5_scan import s5_scan
 
 

@@ -1,0 +1,28 @@
+"""Using a submodule's weights directly where that is the same as calling it.
+
+Fused paths read weights, which would skip a LoRA adapter, a quantised replacement, a pruning mask or a hook.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from ssmkernels.nn.linear import Linear
+from ssmkernels.ops.linear import linear
+
+_PLAIN_TYPES = (nn.Linear, Linear, nn.Conv1d)
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling `module` does nothing but apply its own dense weight and bias."""
+    return (
+        type(module) in _PLAIN_TYPES
+        and "forward" not in module.__dict__
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        and (type(module.weight) in (nn.Parameter, Tensor) or torch.compiler.is_compiling())
+    )
+
+
+def project(module: nn.Linear, x: Tensor) -> Tensor:
+    """`module(x)`."""
+    return linear(x, module.weight, module.bias) if is_plain(module) else module(x)
