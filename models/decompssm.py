@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssmkernels.models.decompssm_config import ATTENTION_HEADS, DecompSSMConfig, Direction
+from ssmkernels.models.decompssm_config import DecompSSMConfig, Direction
+from ssmkernels.models.decompssm_substitutes import make_substitute
 from ssmkernels.models.gram import gram
+from ssmkernels.models.history import check_history, window_statistics
 from ssmkernels.nn.dropout import Dropout
 from ssmkernels.nn.linear import Linear, linear
 from ssmkernels.nn.s5 import S5
-from ssmkernels.ops.checks import FLOATS, check_tensor
 from ssmkernels.ops.s5_scan import s5_scan
 
 
@@ -50,22 +51,15 @@ class DecompSSM(nn.Module):
 
     def _forecast(self, history: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The forecast, the embedded tokens (batch, variates, width), and their three components."""
-        self._check(history)
-        normalized, mean, deviation = _normalize(history, self.config.variance_epsilon)
-        embedded = self.embedding(normalized.mT.to(history.dtype))
+        config = self.config
+        check_history(history, config.lookback, config.variates)
+        mean, deviation = window_statistics(history, config.variance_epsilon)
+        embedded = self.embedding(((history - mean) / deviation).mT.to(history.dtype))
         components = [embedded] * 3 if self.branches is None else self.branches(embedded)
         if self.context is not None:
             components = [self.context(component) for component in components]
         forecast = self.head(*components).mT
         return forecast * deviation + mean, embedded, components
-
-    def _check(self, history: Tensor) -> None:
-        check_tensor("history", history, FLOATS)
-        lookback, variates = self.config.lookback, self.config.variates
-        if history.shape[1:] != (lookback, variates):
-            raise ValueError(
-                f"history has shape {tuple(history.shape)}; expected (batch, {lookback}, {variates})"
-            )
 
 
 class Branches(nn.Module):
@@ -81,8 +75,11 @@ class Branches(nn.Module):
     def forward(self, embedded: Tensor) -> list[Tensor]:
         branches = (self.trend, self.seasonal, self.residual)
         tokens = [branch.prepare(embedded) for branch in branches]
-        mix = _scan_together if self.mixer == "s5" else _attend
-        return [branch.finish(mixed) for branch, mixed in zip(branches, mix(branches, tokens), strict=True)]
+        if self.mixer == "s5":
+            mixed = _scan_together(branches, tokens)
+        else:
+            mixed = [branch.get_submodule(self.mixer)(u) for branch, u in zip(branches, tokens, strict=True)]
+        return [branch.finish(y) for branch, y in zip(branches, mixed, strict=True)]
 
 
 class Branch(nn.Module):
@@ -99,9 +96,7 @@ class Branch(nn.Module):
             self.step_predictor = StepPredictor(width, reads_mean=config.predictor_input == "mean")
             self.s5 = S5(width, config.state, dt_min=steps[0], dt_max=steps[1], bidir=direction == "both")
         else:
-            self.attention = nn.MultiheadAttention(
-                width, ATTENTION_HEADS, config.dropout, bias=False, batch_first=True
-            )
+            self.add_module(config.mixer, make_substitute(config, steps, direction))
         self.gate = Perceptron(width, width // 2, width, activation, config.dropout)
         self.output_norm = nn.LayerNorm(width)
         self.dropout = Dropout(config.dropout)
@@ -169,15 +164,6 @@ class Perceptron(nn.Module):
         return self.second(self.dropout(self.activation(self.norm(hidden))))
 
 
-def _normalize(history: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Each window and variate at zero mean and unit deviation, with that mean and deviation."""
-    history = history.to(torch.promote_types(history.dtype, torch.float32))
-    variance, mean = torch.var_mean(history, dim=1, correction=0, keepdim=True)
-    # The floor only keeps a constant window from dividing by zero.
-    deviation = (variance + epsilon).clamp(min=torch.finfo(history.dtype).tiny).sqrt()
-    return (history - mean) / deviation, mean, deviation
-
-
 def _scan_together(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list[Tensor]:
     """Each branch's S5 layer on its tokens. Scans this short are bound by launches, so there is only one."""
     cores = [branch.s5.seq for branch in branches]
@@ -189,13 +175,6 @@ def _scan_together(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list
         direction=[core.direction for core in cores],
     ).split([1 + core.bidir for core in cores], dim=2)
     return [core.read_out(h, u) for core, h, u in zip(cores, states, tokens, strict=True)]
-
-
-def _attend(branches: Sequence[Branch], tokens: Sequence[Tensor]) -> list[Tensor]:
-    # Asking for the weights keeps torch off its fused GPU attention, whose backward is not repeatable.
-    return [
-        branch.attention(u, u, u, need_weights=True)[0] for branch, u in zip(branches, tokens, strict=True)
-    ]
 
 
 def _overlap(products: Tensor) -> Tensor:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ssmkernels.models.mamba2 import HEAD_WIDTH
 from ssmkernels.models.settings import Settings
 
 Direction = Literal["forward", "both"]
 ATTENTION_HEADS = 8
+MAMBA_EXPAND = 2
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class DecompSSMConfig(Settings):
     use_adl: bool = True
     use_gcrm: bool = True
     use_gt_ssm: bool = True
-    mixer: Literal["s5", "attention"] = "s5"
+    mixer: Literal["s5", "attention", "mamba", "mamba2"] = "s5"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,7 +55,5 @@ class DecompSSMConfig(Settings):
         for name in ("trend_steps", "seasonal_steps", "residual_steps"):
             smallest, largest = getattr(self, name)
             self.require(name, 1e-4 <= smallest <= largest <= 1, "an ascending pair between 0.0001 and 1")
-        if self.mixer == "attention":
-            self.require(
-                "width", self.width % ATTENTION_HEADS == 0, f"a multiple of {ATTENTION_HEADS} for attention"
-            )
+        multiple = {"attention": ATTENTION_HEADS, "mamba2": HEAD_WIDTH // MAMBA_EXPAND}.get(self.mixer, 1)
+        self.require("width", self.width % multiple == 0, f"a multiple of {multiple} for {self.mixer}")

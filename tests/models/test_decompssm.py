@@ -8,28 +8,22 @@ import torch.nn.functional as F
 
 from ssmkernels.models import DecompSSM, decompssm
 from ssmkernels.models.recipes import configure
+from tests.models.helpers import assert_compiles_whole, assert_finite_gradients, backward, wave
 
 SMALL = {"lookback": 24, "horizon": 6, "variates": 5, "width": 16, "state": 8, "dropout": 0.0}
-VARIANTS = [{}, {"use_adl": False}, {"use_gcrm": False}, {"use_gt_ssm": False}, {"mixer": "attention"}]
+MAMBAS = [{"mixer": "mamba"}, {"mixer": "mamba2", "width": 32}]
+VARIANTS = [
+    {},
+    {"use_adl": False},
+    {"use_gcrm": False},
+    {"use_gt_ssm": False},
+    {"mixer": "attention"},
+    *MAMBAS,
+]
 
 
 def make_model(preset="default", **settings):
     return DecompSSM(configure("decompssm", preset, **{**SMALL, **settings})[0])
-
-
-def wave(length):
-    return torch.sin(2 * math.pi * torch.arange(length) / 24)[None, :, None].repeat(1, 1, 5)
-
-
-def backward(model, history):
-    forecast, auxiliary = model.forecast_with_auxiliary_loss(history)
-    (forecast.square().mean() + auxiliary).backward()
-    return forecast, auxiliary
-
-
-def assert_finite_gradients(model):
-    for name, parameter in model.named_parameters():
-        assert parameter.grad is not None and parameter.grad.isfinite().all(), name
 
 
 def record_scans(monkeypatch):
@@ -103,6 +97,36 @@ def test_attention_is_unmasked_self_attention_over_the_variates():
     torch.testing.assert_close(branches(embedded)[1], expected)
 
 
+@pytest.mark.parametrize("settings", MAMBAS, ids=str)
+def test_a_mamba_mixer_scans_the_variates_in_its_branchs_directions(settings):
+    branches = make_model(**settings).branches
+    embedded = torch.randn(3, 5, branches.trend.position.shape[1])
+    trend, seasonal, _ = branches(embedded)
+
+    branch = branches.trend
+    mixer = branch.get_submodule(settings["mixer"])
+    assert mixer.reversed is None
+    torch.testing.assert_close(trend, branch.finish(mixer.ordered(branch.prepare(embedded))))
+
+    branch, last_first = branches.seasonal, [4, 3, 2, 1, 0]
+    mixer, tokens = branch.get_submodule(settings["mixer"]), branch.prepare(embedded)
+    both = torch.stack([mixer.ordered(tokens), mixer.reversed(tokens[:, last_first])[:, last_first]])
+    torch.testing.assert_close(seasonal, branch.finish(both.mean(0)))
+    assert not torch.equal(mixer.ordered.in_proj.weight, mixer.reversed.in_proj.weight)
+
+
+def test_sizes_and_steps_of_the_mamba_mixers():
+    block = make_model(mixer="mamba", state=64).branches.trend.mamba.ordered
+    assert (block.A_log.shape, block.conv1d.weight.shape) == ((32, 64), (32, 1, 4))
+
+    branches = make_model(mixer="mamba2", width=256, state=64).branches
+    for branch, smallest in [(branches.trend, 1e-4), (branches.seasonal, 1e-3), (branches.residual, 1e-2)]:
+        block = branch.mamba2.ordered
+        assert (block.A_log.shape, block.conv1d.weight.shape) == ((8,), (640, 1, 4))
+        steps = F.softplus(block.dt_bias)
+        assert smallest <= steps.min() and steps.max() <= 10 * smallest
+
+
 @pytest.mark.parametrize("level", [5.0, 0.1, 0.0])
 def test_a_constant_forecasts_itself(level):
     model = make_model()
@@ -127,8 +151,9 @@ def test_batch_companions_do_not_change_a_forecast(settings):
     torch.testing.assert_close(model(torch.cat([wave(24), companions]))[:1], model(wave(24)))
 
 
-def test_bfloat16_autocast_stays_close_to_float32():
-    model, history = make_model(), torch.randn(4, 24, 5)
+@pytest.mark.parametrize("settings", [{}, *MAMBAS], ids=str)
+def test_bfloat16_autocast_stays_close_to_float32(settings):
+    model, history = make_model(**settings), torch.randn(4, 24, 5)
     with torch.autocast("cpu", torch.bfloat16):
         forecast, auxiliary = model.forecast_with_auxiliary_loss(history)
     (forecast.square().mean() + auxiliary).backward()
@@ -138,17 +163,9 @@ def test_bfloat16_autocast_stays_close_to_float32():
     assert_finite_gradients(model)
 
 
-def test_compiles_to_one_graph_with_the_same_gradients():
-    model, history = make_model(), torch.randn(4, 24, 5)
-
-    def results(function):
-        forecast, auxiliary = function(history)
-        return forecast, torch.autograd.grad(forecast.square().mean() + auxiliary, list(model.parameters()))
-
-    eager = model.forecast_with_auxiliary_loss
-    torch.testing.assert_close(
-        results(torch.compile(eager, fullgraph=True, backend="aot_eager")), results(eager)
-    )
+@pytest.mark.parametrize("settings", [{}, MAMBAS[1]], ids=str)
+def test_compiles_to_one_graph_with_the_same_gradients(settings):
+    assert_compiles_whole(make_model(**settings), torch.randn(4, 24, 5))
 
 
 @pytest.mark.parametrize("shape", [(2, 23, 5), (2, 24, 1), (24, 5)])

@@ -1,6 +1,5 @@
 """The `authors` preset against tensors from the authors' code, run in float64 with random weights."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ from safetensors.torch import load_file
 
 from ssmkernels.models import DecompSSM
 from ssmkernels.models.recipes import configure
+from tests.models.helpers import relative_error, renamed
 
 GOLDEN = load_file(Path(__file__).parents[1] / "data" / "decompssm.safetensors")
 
@@ -33,14 +33,10 @@ RENAMES = {
 
 
 def golden_by_our_names(prefix):
-    tensors = {}
-    for key, tensor in GOLDEN.items():
-        if key.startswith(prefix):
-            name = key.removeprefix(prefix)
-            for pattern, replacement in RENAMES.items():
-                name = re.sub(pattern, replacement, name)
-            tensors[name] = torch.view_as_complex(tensor) if name.endswith((".Lambda", ".C")) else tensor
-    return tensors
+    return {
+        name: torch.view_as_complex(tensor) if name.endswith((".Lambda", ".C")) else tensor
+        for name, tensor in renamed(GOLDEN, prefix, RENAMES).items()
+    }
 
 
 def golden_model(dtype, **settings):
@@ -53,10 +49,6 @@ def golden_model(dtype, **settings):
     }
     model.load_state_dict(weights, assign=True)
     return model
-
-
-def relative_error(actual, expected):
-    return (torch.linalg.vector_norm(actual - expected) / torch.linalg.vector_norm(expected)).item()
 
 
 @pytest.mark.parametrize(

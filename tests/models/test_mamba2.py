@@ -1,0 +1,39 @@
+"""Our Mamba-2 block against transformers' plain PyTorch one, which works through chunked matrix products."""
+
+import pytest
+import torch
+
+from ssmkernels.models.mamba2 import Mamba2
+from tests.models.helpers import relative_error
+
+modeling = pytest.importorskip("transformers.models.mamba2.modeling_mamba2")
+
+
+def results(block, tokens, d_out):
+    out = block(tokens.requires_grad_())
+    out.backward(d_out)
+    return {"out": out, "tokens": tokens.grad, **{name: p.grad for name, p in block.named_parameters()}}
+
+
+def test_output_and_every_gradient_equal_transformers(backend):
+    config = modeling.Mamba2Config(
+        hidden_size=64,
+        num_heads=2,
+        head_dim=64,
+        state_size=5,
+        n_groups=1,
+        conv_kernel=4,
+        expand=2,
+        chunk_size=4,
+    )
+    theirs, ours = modeling.Mamba2Mixer(config, layer_idx=0), Mamba2(64, 5, 4, 2, steps=(0.05, 0.5))
+    for parameter in (ours.D, ours.norm.weight):
+        parameter.data.normal_()
+    theirs.load_state_dict(ours.state_dict())
+    tokens, d_out = torch.randn(2, 2, 7, 64)
+
+    expected = results(theirs, tokens.clone(), d_out)
+    actual = results(ours.to(backend.device), tokens.to(backend.device), d_out.to(backend.device))
+    assert actual.keys() == expected.keys()
+    for name, result in actual.items():
+        assert relative_error(result, expected[name]) < (2e-5 if name == "out" else 1e-4), name
