@@ -2,5 +2,7 @@
 
 from ssmkernels.models.decompssm import DecompSSM
 from ssmkernels.models.decompssm_config import DecompSSMConfig
+from ssmkernels.models.dtmamba import DTMamba
+from ssmkernels.models.dtmamba_config import DTMambaConfig
 
-__all__ = ["DecompSSM", "DecompSSMConfig"]
+__all__ = ["DTMamba", "DTMambaConfig", "DecompSSM", "DecompSSMConfig"]

@@ -8,6 +8,8 @@ from torch import nn
 
 from ssmkernels.models.decompssm import DecompSSM
 from ssmkernels.models.decompssm_config import DecompSSMConfig
+from ssmkernels.models.dtmamba import DTMamba
+from ssmkernels.models.dtmamba_config import DTMambaConfig
 from ssmkernels.models.settings import Settings
 from ssmkernels.ops.checks import check_choice
 
@@ -71,6 +73,7 @@ FAMILIES = {
             ),
         },
     ),
+    "dtmamba": Family(DTMamba, DTMambaConfig, {"default": Preset()}),
 }
 
 

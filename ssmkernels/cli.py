@@ -70,7 +70,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add(
         "data", type=Path, help="a CSV file, plain or .gz, with a date column and one column for each variate"
     )
-    add("--model", required=True, help="the forecaster: decompssm")
+    add("--model", required=True, help="the forecaster: decompssm or dtmamba")
     add("--horizon", type=int, required=True, help="rows to forecast")
     add("--out", type=Path, required=True, help="the checkpoint's folder")
     add("--overwrite", action="store_true", help="replace a checkpoint that is already in that folder")
@@ -81,7 +81,11 @@ def _make_parser() -> argparse.ArgumentParser:
         help="training, validation and test as fractions, or as the rows at which they end, such as "
         "8640,11520,14400 (default: %(default)s)",
     )
-    add("--preset", default="default", help="the model's settings and recipe: default or authors")
+    add(
+        "--preset",
+        default="default",
+        help="the model's settings and recipe: default, or authors for decompssm",
+    )
     add(
         "--set",
         type=_setting,
@@ -89,7 +93,7 @@ def _make_parser() -> argparse.ArgumentParser:
         default=[],
         dest="settings",
         metavar="KEY=VALUE",
-        help="change one setting of the preset, such as width=64 or loss=mae; may be repeated",
+        help="change one setting of the preset, such as state=32 or loss=mae; may be repeated",
     )
     add("--epochs", type=int, help="the most epochs to train for (default: the preset's)")
     add("--seed", type=_seed, default=2021, help="the same seed repeats a run exactly (default: %(default)s)")

@@ -17,7 +17,8 @@ from ssmkernels.forecasting.checkpoints import load_checkpoint
 
 ROOT = Path(__file__).parents[1]
 WAVE = np.sin(2 * np.pi * np.arange(500) / 24)
-SMALL = "--model decompssm --horizon 12 --lookback 24 --epochs 2 --device cpu --set width=16 --set state=4"
+SMALL = "--horizon 12 --lookback 24 --epochs 2 --device cpu --set state=4"
+NARROW = {"decompssm": "--set width=16", "dtmamba": "--set first_width=32 --set second_width=16"}
 WITHOUT_EXTRA = (
     "import sys\n"
     "sys.modules.update(dict.fromkeys(['accelerate', 'numpy', 'pandas', 'safetensors', 'tqdm']))\n"
@@ -46,13 +47,19 @@ def out(tmp_path):
     return tmp_path / "run"
 
 
-def train_arguments(table, out, flags):
-    return ["train", str(table), "--out", str(out), *SMALL.split(), *flags.split()]
+def train_arguments(table, out, flags, model="decompssm"):
+    return [
+        "train",
+        str(table),
+        "--out",
+        str(out),
+        *f"--model {model} {SMALL} {NARROW[model]} {flags}".split(),
+    ]
 
 
-def train(table, out, flags=""):
+def train(table, out, flags="", model="decompssm"):
     try:
-        return main(train_arguments(table, out, flags))
+        return main(train_arguments(table, out, flags, model))
     finally:
         # Accelerate keeps its first choice of device for the whole process.
         AcceleratorState._reset_state(reset_partial_state=True)
@@ -89,13 +96,14 @@ def assert_scores_are_the_checkpoints(table, out, first_test_row):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_train_beats_naive_prints_both_and_saves_that_model(table, out, capsys, device):
-    assert train(table, out, f"--device {device} --set learning_rate=0.01") == 0
+@pytest.mark.parametrize("model", NARROW)
+def test_train_beats_naive_prints_both_and_saves_that_model(table, out, capsys, model, device):
+    assert train(table, out, f"--device {device} --set learning_rate=0.01", model) == 0
     printed = capsys.readouterr()
     scores = read_config(out)["training"]["test"]
     assert scores["mse"] < scores["naive_mse"] / 2
     lines = [line.split() for line in printed.out.splitlines()]
-    assert ["decompssm", f"{scores['mse']:.4f}", f"{scores['mae']:.4f}"] in lines
+    assert [model, f"{scores['mse']:.4f}", f"{scores['mae']:.4f}"] in lines
     assert ["naive", f"{scores['naive_mse']:.4f}", f"{scores['naive_mae']:.4f}"] in lines
     assert "epoch 2/2: 100%" in printed.err
     assert "cuda" not in (out / "config.json").read_text()
@@ -103,9 +111,10 @@ def test_train_beats_naive_prints_both_and_saves_that_model(table, out, capsys, 
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_a_seed_repeats_a_run_exactly(table, tmp_path, device):
+@pytest.mark.parametrize("model", NARROW)
+def test_a_seed_repeats_a_run_exactly(table, tmp_path, model, device):
     def files(name, seed):
-        assert train(table, tmp_path / name, f"--seed {seed} --device {device}") == 0
+        assert train(table, tmp_path / name, f"--seed {seed} --device {device}", model) == 0
         return [path.read_bytes() for path in sorted((tmp_path / name).iterdir())]
 
     assert files("first", 1) == files("again", 1) != files("other", 2)
@@ -119,13 +128,14 @@ def test_test_rows_affect_neither_the_weights_nor_the_scaler(tmp_path):
     assert plain == changed
 
 
-def test_two_processes_train_and_score_all_33_windows(tmp_path, out):
+@pytest.mark.parametrize("model", NARROW)
+def test_two_processes_train_and_score_all_33_windows(tmp_path, out, model):
     # The spike is a target of the last window only.
     table = write_table(tmp_path / "table.csv", a=np.append(WAVE[:443], 100), b=WAVE[6:450])
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     # 65 training windows would give one process two batches and the other one.
     result = run_python(
-        *launcher, "-m", "ssmkernels.cli", *train_arguments(table, out, "--split 100,400,444")
+        *launcher, "-m", "ssmkernels.cli", *train_arguments(table, out, "--split 100,400,444", model)
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Test errors over 33 windows") == 1
@@ -180,8 +190,10 @@ def test_log_with_tensorboard(table, out):
         pytest.param({f"v{number}": WAVE[number : number + 150] for number in range(100)}, id="100 columns"),
     ],
 )
-def test_awkward_series_give_finite_scores_and_weights(tmp_path, out, columns):
-    assert train(write_table(tmp_path / "table.csv", **columns), out, "--set batch_size=10 --epochs 1") == 0
+@pytest.mark.parametrize("model", NARROW)
+def test_awkward_series_give_finite_scores_and_weights(tmp_path, out, model, columns):
+    table = write_table(tmp_path / "table.csv", **columns)
+    assert train(table, out, "--set batch_size=10 --epochs 1", model) == 0
     checkpoint = load_checkpoint(out)
     assert np.isfinite(list(checkpoint.training["test"].values())).all()
     assert all(parameter.isfinite().all() for parameter in checkpoint.model.parameters())
@@ -209,7 +221,7 @@ def test_a_checkpoint_is_replaced_only_on_request_and_by_a_sound_run(table, out,
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--model lstm", "model is 'lstm'; expected one of 'decompssm'"),
+        ("--model lstm", "model is 'lstm'; expected one of 'decompssm', 'dtmamba'"),
         ("--preset paper", "preset is 'paper'; expected one of 'default', 'authors'"),
         ("--set widht=8", "setting is 'widht'; expected one of"),
         ("--set use_adl=no", "use_adl is 'no'; expected true or false"),

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from ssmkernels.forecasting.checkpoints import Checkpoint, load_checkpoint, prepare_folder, save_checkpoint
 from ssmkernels.forecasting.scaler import Scaler
 from ssmkernels.models import DecompSSM, DecompSSMConfig
+from ssmkernels.models.recipes import FAMILIES
 
 DATA = Path(__file__).parents[1] / "data"
 FILES = {"config.json", "model.safetensors"}
@@ -37,7 +38,11 @@ def names_in(folder):
     return {path.name for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("settings", [{}, {"mixer": "attention"}, {"use_gt_ssm": False}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"mixer": "attention"}, {"mixer": "mamba"}, {"mixer": "mamba2", "width": 32}, {"use_gt_ssm": False}],
+    ids=str,
+)
 def test_round_trip_is_exact(tmp_path, settings):
     checkpoint = make_checkpoint(**settings)
     save_checkpoint(checkpoint, tmp_path)
@@ -51,10 +56,11 @@ def test_round_trip_is_exact(tmp_path, settings):
     assert {tensor.dtype for tensor in load_file(tmp_path / "model.safetensors").values()} == {torch.float32}
 
 
-def test_format_1_still_opens_and_forecasts_as_it_did():
+@pytest.mark.parametrize("model", FAMILIES)
+def test_format_1_still_opens_and_forecasts_as_it_did(model):
     """Users hold checkpoints like this one. If this fails, mend the loader and leave the fixture alone."""
-    checkpoint = load_checkpoint(DATA / "decompssm-format-1")
-    recorded = load_file(DATA / "decompssm-format-1-forecast.safetensors")
+    checkpoint = load_checkpoint(DATA / f"{model}-format-1")
+    recorded = load_file(DATA / f"{model}-format-1-forecast.safetensors")
     assert checkpoint.scaler.columns == ["temperature", "humidity", "occupancy", "power"]
     forecast = checkpoint.scaler.inverse(checkpoint.model(recorded["standardised_history"]))
     torch.testing.assert_close(forecast, recorded["forecast"], rtol=1e-5, atol=1e-4)

@@ -6,16 +6,24 @@ import torch.nn.functional as F
 
 from ssmkernels.forecasting.step import Objective, TrainingStep
 from ssmkernels.forecasting.windows import Batch
-from ssmkernels.models import DecompSSM, DecompSSMConfig
-from ssmkernels.models.recipes import Recipe
+from ssmkernels.models.recipes import FAMILIES, Recipe, configure
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+MODELS = {
+    "decompssm": ("decompssm", {"width": 16}),
+    "decompssm on mamba": ("decompssm", {"width": 16, "mixer": "mamba"}),
+    "decompssm on mamba2": ("decompssm", {"width": 32, "mixer": "mamba2"}),
+    "dtmamba": ("dtmamba", {"first_width": 32, "second_width": 16}),
+    "dtmamba transposed": ("dtmamba", {"first_width": 32, "second_width": 16, "transpose_twin": True}),
+}
 
 
-def make_model(device="cpu", dropout=0.0):
+def make_model(device="cpu", dropout=0.0, name="decompssm"):
     torch.manual_seed(0)
-    return DecompSSM(DecompSSMConfig(16, 4, 5, width=16, state=8, dropout=dropout)).to(device)
+    family, settings = MODELS[name]
+    config, _ = configure(family, lookback=16, horizon=4, variates=5, state=8, dropout=dropout, **settings)
+    return FAMILIES[family].model(config).to(device)
 
 
 def make_batches(sizes, device="cpu"):
@@ -58,9 +66,10 @@ def test_missing_targets_are_left_out_of_the_loss():
 
 @needs_cuda
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "bfloat16"])
-def test_graph_gives_the_eager_losses_and_weights_with_dropout(autocast):
+@pytest.mark.parametrize("name", MODELS)
+def test_graph_gives_the_eager_losses_and_weights_with_dropout(name, autocast):
     def train(cuda_graph):
-        model = make_model("cuda", dropout=0.1)
+        model = make_model("cuda", dropout=0.1, name=name)
         step = TrainingStep(model, Recipe(), cuda_graph=cuda_graph)
         losses = []
         for batch in make_batches([8, 3, 8, 8, 8, 8, 3, 8, 8], "cuda"):
@@ -72,14 +81,16 @@ def test_graph_gives_the_eager_losses_and_weights_with_dropout(autocast):
 
 
 @needs_cuda
-def test_full_batches_replay_and_short_ones_run_eagerly_without_waiting():
-    model = make_model("cuda")
+@pytest.mark.parametrize("name", MODELS)
+def test_full_batches_replay_and_short_ones_run_eagerly_without_waiting(name):
+    model = make_model("cuda", name=name)
     step = TrainingStep(model, Recipe())
     full, short = make_batches([8, 3], "cuda")
     for batch in [full] * 5 + [short]:
         step(batch)
     eager_sizes = []
-    model.embedding.register_forward_pre_hook(lambda _, inputs: eager_sizes.append(len(inputs[0])))
+    forecast = model.forecast_with_auxiliary_loss
+    model.forecast_with_auxiliary_loss = lambda history: eager_sizes.append(len(history)) or forecast(history)
 
     torch.cuda.set_sync_debug_mode("error")
     try:

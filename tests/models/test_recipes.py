@@ -33,7 +33,7 @@ def test_settings_replace_fields_of_the_configuration_and_the_recipe():
         ("horizon", 0),
         ("dropout", 1),
         ("use_gcrm", "false"),
-        ("mixer", "mamba"),
+        ("mixer", "lstm"),
         ("trend_steps", 0.1),
         ("trend_steps", (0.1, 0.01)),
         ("trend_steps", (1e-5, 0.01)),
@@ -50,6 +50,31 @@ def test_a_bad_value_is_named(name, value):
         configure("decompssm", **{**SIZES, name: value})
 
 
-def test_attention_needs_a_width_that_its_heads_divide():
-    with pytest.raises(ValueError, match="width is 20; expected a multiple of 8"):
-        configure("decompssm", mixer="attention", width=20, **SIZES)
+@pytest.mark.parametrize(("mixer", "width", "multiple"), [("attention", 20, 8), ("mamba2", 48, 32)])
+def test_a_mixer_with_heads_needs_a_width_that_they_divide(mixer, width, multiple):
+    with pytest.raises(ValueError, match=f"width is {width}; expected a multiple of {multiple} for {mixer}"):
+        configure("decompssm", mixer=mixer, width=width, **SIZES)
+
+
+def test_dtmambas_preset():
+    config, recipe = configure("dtmamba", **SIZES)
+    assert (config.first_width, config.second_width, config.state, config.dropout) == (256, 128, 256, 0.05)
+    assert (recipe.learning_rate, recipe.batch_size, recipe.loss) == (1e-3, 32, "mse")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"first_width": 0},
+        {"convolution_width": 0},
+        {"expand": 1.5},
+        {"lookback": 1},
+        {"dropout": 1},
+        {"variance_epsilon": -1},
+        {"transpose_twin": True, "use_twin": False},
+    ],
+    ids=str,
+)
+def test_a_bad_value_of_dtmamba_is_named(settings):
+    with pytest.raises(ValueError, match=f"^{next(iter(settings))} is .*; expected"):
+        configure("dtmamba", **{**SIZES, **settings})
