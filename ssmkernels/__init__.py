@@ -3,9 +3,20 @@
 from ssmkernels import nn
 from ssmkernels.backends import backend
 from ssmkernels.ops.causal_conv1d import causal_conv1d_fn
+from ssmkernels.ops.causal_conv1d_update import causal_conv1d_update
 from ssmkernels.ops.mamba_inner import mamba_inner_fn
 from ssmkernels.ops.s5_scan import s5_scan
 from ssmkernels.ops.selective_scan import selective_scan_fn
+from ssmkernels.ops.selective_state_update import selective_state_update
 
 __version__ = "0.1.0"
-__all__ = ["backend", "causal_conv1d_fn", "mamba_inner_fn", "nn", "s5_scan", "selective_scan_fn"]
+__all__ = [
+    "backend",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "mamba_inner_fn",
+    "nn",
+    "s5_scan",
+    "selective_scan_fn",
+    "selective_state_update",
+]

@@ -3,6 +3,7 @@
 import importlib.metadata
 import platform
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,23 @@ _TOLERANCE = 1e-4  # the guaranteed relative error of float32 gradients
 def _causal_conv1d_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     inputs = [torch.randn(2, 75, 37).mT, torch.randn(37, 4), torch.randn(37)]
     return lambda *tensors: ssmkernels.causal_conv1d_fn(*tensors, activation="silu"), inputs
+
+
+def _causal_conv1d_update_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
+    def update(x: Tensor, state: Tensor, *others: Any) -> Tensor:
+        return torch.cat([ssmkernels.causal_conv1d_update(x, state, *others, "silu"), state], -1)
+
+    return update, [torch.randn(2, 37, 1), torch.randn(2, 37, 4), torch.randn(37, 4), torch.randn(37)]
+
+
+def _selective_state_update_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
+    def update(state: Tensor, *others: Any) -> Tensor:
+        return torch.cat([ssmkernels.selective_state_update(state, *others, True)[..., None], state], -1)
+
+    x, dt, z = torch.randn(3, 2, 37)
+    B, C = torch.randn(2, 2, 16)
+    D, dt_bias = torch.randn(2, 37)
+    return update, [torch.randn(2, 37, 16), x, dt, -torch.rand(37, 16), B, C, D, z, dt_bias]
 
 
 def _s5_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
@@ -34,9 +52,12 @@ def _selective_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
 
 _EXAMPLES = {
     "causal_conv1d_fn": _causal_conv1d_example,
+    "causal_conv1d_update": _causal_conv1d_update_example,
     "s5_scan": _s5_scan_example,
     "selective_scan_fn": _selective_scan_example,
+    "selective_state_update": _selective_state_update_example,
 }
+_WITHOUT_BACKWARD = ("causal_conv1d_update", "selective_state_update")
 
 
 def run() -> int:
@@ -85,10 +106,12 @@ def _self_test(op: str, backend: str, device: torch.device) -> float:
     function, inputs = _EXAMPLES[op]()
 
     def results(name: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-        leaves = [tensor.to(device, dtype, copy=True).requires_grad_() for tensor in inputs]
+        train = op not in _WITHOUT_BACKWARD
+        leaves = [tensor.to(device, dtype, copy=True).requires_grad_(train) for tensor in inputs]
         with ssmkernels.backend(name):
             out = function(*leaves)
-        return [out.detach().cpu(), *(grad.cpu() for grad in torch.autograd.grad(out.square().sum(), leaves))]
+        gradients = torch.autograd.grad(out.square().sum(), leaves) if train else ()
+        return [result.detach().cpu() for result in (out, *gradients)]
 
     pairs = zip(
         results(backend, device, torch.float32),

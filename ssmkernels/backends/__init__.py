@@ -12,8 +12,10 @@ from ssmkernels.backends import cpu, triton
 BACKENDS = ("cuda", "triton", "cpu", "reference")
 FUSED_BACKENDS_OF = {
     "causal_conv1d_fn": (),
+    "causal_conv1d_update": ("cpu",),
     "s5_scan": ("triton", "cpu"),
     "selective_scan_fn": ("cuda", "triton", "cpu"),
+    "selective_state_update": ("cpu",),
 }
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -68,7 +68,7 @@ class FusedOp:
         self._name, self._problem_type, self._recheck = name, problem_type, recheck
         self._allocate_outputs, self._allocate_gradients = allocate_outputs, allocate_gradients
         self._kernels = KernelModules(problem_type.__module__.rpartition(".")[0])
-        fields = _schema_types(problem_type)
+        fields = schema_types(problem_type)
         self._fields, self._differentiable = len(fields), len(gradients_type._fields)
         self._tensors = sum(kind.startswith("Tensor") for kind in fields.values())
         leading = "".join(f"{kind} {field}, " for field, kind in fields.items()) + "str backend"
@@ -81,7 +81,7 @@ class FusedOp:
         self._backward_operator = self._define(
             f"{name}_backward",
             f"({leading}, Tensor? checkpoints, Tensor d_out, Tensor? d_last_state)"
-            f" -> ({', '.join(_schema_types(gradients_type).values())})",
+            f" -> ({', '.join(schema_types(gradients_type).values())})",
             self._backward,
             lambda problem, *_: allocate_gradients(problem),
         )
@@ -173,7 +173,7 @@ class FusedOp:
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
-def _schema_types(named_tuple: Any) -> dict[str, str]:
+def schema_types(named_tuple: Any) -> dict[str, str]:
     return {field: _SCHEMA_TYPES[kind] for field, kind in typing.get_type_hints(named_tuple).items()}
 
 

@@ -9,11 +9,20 @@ _library = torch.library.Library("ssmkernels", "DEF")
 
 
 def define(
-    name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    allocate: Callable[..., Any],
+    autograd: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """Register `run` as torch.ops.ssmkernels.<name>. `allocate` returns its results unfilled, for tracing."""
+    """Register `run` as torch.ops.ssmkernels.<name>. `allocate` returns its results unfilled, for tracing.
+
+    `autograd` runs in front of both. It is for operators that mutate, which `register_autograd` refuses.
+    """
     _library.define(name + schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
+    if autograd is not None:
+        _library.impl(name, autograd, "Autograd")
     torch.library.register_fake(f"ssmkernels::{name}", allocate, lib=_library)
     return getattr(torch.ops.ssmkernels, name).default
 

@@ -1,0 +1,42 @@
+// A tensor of any dtype and strides, as the decoding kernels receive it.
+#pragma once
+
+#include "matrix.h"
+
+namespace ssm {
+
+template <int Rank>
+struct Strided {
+  char* data;  // null for an absent argument
+  DType dtype;
+  int64_t strides[Rank];  // Strides count elements.
+
+  template <class... Index>
+  char* at(Index... indices) const {
+    static_assert(sizeof...(Index) == Rank);
+    int64_t offset = 0, axis = 0;
+    ((offset += indices * strides[axis++]), ...);
+    return data + offset * element_bytes(dtype);
+  }
+
+  // `count` elements along the last axis, from the given one on.
+  template <class... Index>
+  Matrix line(int64_t count, Index... indices) const {
+    return {at(indices...), dtype, 1, count, 0, strides[Rank - 1]};
+  }
+
+  // A rectangle on the last two axes, from the given element on.
+  template <class... Index>
+  Matrix rectangle(int64_t rows, int64_t columns, Index... indices) const {
+    return {at(indices...), dtype, rows, columns, strides[Rank - 2], strides[Rank - 1]};
+  }
+};
+
+// The slot of a pool that a row uses, or -1. Python has refused indices past the pool, but another thread
+// could have changed them since.
+inline int64_t slot_of(int64_t row, const int64_t* indices, int64_t slots) {
+  const int64_t slot = indices ? indices[row] : row;
+  return slot >= 0 && slot < slots ? slot : -1;
+}
+
+}  // namespace ssm
