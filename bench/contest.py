@@ -8,6 +8,16 @@ import torch
 from torch import Tensor
 
 OURS = "ssmkernels"
+_MOST_PEER_BYTES = 6e9  # on a CPU, where running out of memory ends the process
+
+
+def variant(words: str) -> str:
+    """The name of another way to run ours. It is reported beside OURS, and is not a peer."""
+    return f"{OURS}, {words}"
+
+
+def is_peer(name: str) -> bool:
+    return not name.startswith(OURS)
 
 
 class Setting(NamedTuple):
@@ -23,7 +33,7 @@ class Contender:
     """One implementation, ready to run on the row's data."""
 
     forward: Callable[[], Any]
-    train: Callable[[], Any]  # forward with backward
+    train: Callable[[], Any] | None  # forward with backward, if the case has a backward
     results: Callable[[], Sequence[Tensor]]  # outputs and gradients, in a layout common to all contenders
     wait: Callable[[Any], Any] | None = None  # for work that is not on torch's stream
     graphed: Callable[[], Callable[[], Any]] | None = None  # for a contender that captures its own CUDA graph
@@ -34,18 +44,27 @@ class Contest:
     """Contenders are built on demand, so that a missing or oversized peer costs only its own entry."""
 
     contenders: Mapping[str, Callable[[], Contender]]
-    moved_bytes: int | None = None  # the least memory traffic of forward with backward, if that is the limit
+    moved_bytes: int | None = None  # the least memory traffic of the whole work, if that is the limit
     tensor_bytes: int | None = None  # inputs, outputs and gradients
+    state_updates: int | None = None
+    products: Callable[[], Any] | None = None  # a call with only the needed matrix products, if ours has more
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Forward with backward against the fastest peer: the geometric mean, and the least for any shape."""
+    """Speed over the fastest peer: the geometric mean, and the least for any shape.
 
-    mean: float
+    It is for forward with backward, or for forward where the case has no backward.
+    """
+
+    mean: float | None = None
     each: float | None = None
     most_over_products: float | None = None
     bandwidth_share: Mapping[tuple[int, ...], float] = dataclasses.field(default_factory=dict)
+    most_bytes_per_update: float | None = None  # beyond inputs, outputs and gradients
+    forward: "Target | None" = None  # for forward alone, in a case that has a backward
+    variants: Mapping[str, float] = dataclasses.field(default_factory=dict)  # their geometric means
+    graphs_only: bool = False  # whether the eager times are merely reported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +76,7 @@ class Case:
     largest_random_shape: tuple[int, ...]
     build: Callable[[Setting], Contest]
     targets: Mapping[str, Target]  # for each device type
+    ops: Sequence[str] = ()  # whose kernels it runs; a change to one outdates its rows
     compiles: bool = False  # whether its peers take long to compile
 
 
@@ -78,3 +98,18 @@ def differentiated(
         return torch.autograd.grad(function(*inputs), leaves, d_out)
 
     return Contender(forward, train, lambda: [forward(), *train()])
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def autocast(setting: Setting) -> torch.autocast:
+    """Mixed precision in the row's dtype. Its cache of cast weights would outlive a graph's capture."""
+    enabled = setting.dtype != torch.float32
+    return torch.autocast(setting.device.type, setting.dtype, enabled, cache_enabled=False)
+
+
+def require_memory(needed_bytes: float, device: torch.device) -> None:
+    if device.type == "cpu" and needed_bytes > _MOST_PEER_BYTES:
+        raise MemoryError(f"it would need about {needed_bytes / 1e9:.0f} GB")

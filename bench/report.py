@@ -2,37 +2,58 @@
 
 import itertools
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tabulate import tabulate
 
 from bench.cases import CASES
-from bench.contest import OURS, Target
+from bench.contest import OURS, Target, is_peer, variant
 from bench.record import kernel_hashes
+from bench.runner import GRAPH_PHASES
 
 Row = Mapping[str, Any]
-PHASES = {"train": "eager", "graph": "in CUDA graphs"}
+PHASES = {
+    "forward": "forward",
+    "train": "with backward",
+    "forward_graph": "forward, in CUDA graphs",
+    "graph": "with backward, in CUDA graphs",
+}
+_EAGER = {graph: eager for eager, graph in GRAPH_PHASES.items()}
 _MOST_MEMORY = 1.5  # times the inputs, outputs and gradients
 
 
+def targets_of(row: Row, device_type: str) -> dict[str, Target]:
+    """The phases that are reported for a row, each with its target."""
+    target, ours = CASES[row["case"]].targets[device_type], row["contenders"][OURS]
+    eager = {"forward": target.forward, "train": target} if "train" in ours else {"forward": target}
+    targets = {phase: goal for phase, goal in eager.items() if goal}
+    in_graphs = {GRAPH_PHASES[phase]: goal for phase, goal in targets.items() if GRAPH_PHASES[phase] in ours}
+    return {phase: Target() if goal.graphs_only else goal for phase, goal in targets.items()} | in_graphs
+
+
 def fastest_peer(row: Row, phase: str) -> tuple[str, float] | None:
-    """In the graph phase a peer may use a graph or not. JAX cannot, but dispatches a whole call at once."""
+    """In a graph phase a peer may use a graph or not. JAX cannot, but dispatches a whole call at once."""
+    eager = _EAGER.get(phase, phase)
     times = {
-        name: min(entry["train"], entry.get(phase, entry["train"]))
+        name: min(entry[eager], entry.get(phase, entry[eager]))
         for name, entry in row["contenders"].items()
-        if name != OURS and "train" in entry
+        if is_peer(name) and eager in entry
     }
     return min(times.items(), key=lambda item: item[1], default=None)
 
 
-def speedup(row: Row, phase: str) -> float | None:
-    peer = fastest_peer(row, phase)
-    return peer and peer[1] / row["contenders"][OURS][phase]
+def speedup(row: Row, phase: str, name: str = OURS) -> float | None:
+    peer, ours = fastest_peer(row, phase), row["contenders"].get(name, {}).get(phase)
+    return peer[1] / ours if peer and ours else None
 
 
 def over_limit(row: Row, phase: str) -> float:
     return row["contenders"][OURS][phase] / row["limit"][phase]
+
+
+def _ratio(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.{2 if ratio < 2 else 1}f}×"
 
 
 def _time(seconds: float) -> str:
@@ -40,46 +61,66 @@ def _time(seconds: float) -> str:
     return f"{float(f'{seconds * factor:.3g}'):g} {unit}"
 
 
-def _cells(row: Row, phase: str) -> dict[str, str]:
-    ours, peer, ratio = row["contenders"][OURS], fastest_peer(row, phase), over_limit(row, phase)
-    cells = {
-        f"Shape ({CASES[row['case']].axes})": str(tuple(row["shape"])),
-        "Forward": _time(ours["forward"]),
-        "With backward": _time(ours[phase]),
-        "Fastest peer": f"{peer[0]}, {_time(peer[1])}" if peer else "missing",
-        "Ratio": f"{speedup(row, phase):.1f}×" if peer else "",
-        "Limit": f"{1 / ratio:.0%} of a copy"
-        if row["limit"]["kind"] == "copy"
-        else f"{ratio:.2f}× its products",
-        "Peak memory": f"{ours['peak_bytes'] / 1e6:.1f} MB",
-        "First call": _time(ours["first_call"]),
-    }
-    eager_only = ("Forward", "Peak memory", "First call")
-    return {name: text for name, text in cells.items() if phase == "train" or name not in eager_only}
+def _cells(row: Row, phase: str, with_forward: bool) -> dict[str, str]:
+    ours, peer = row["contenders"][OURS], fastest_peer(row, phase)
+    cells = {f"Shape ({CASES[row['case']].axes})": str(tuple(row["shape"]))}
+    if with_forward:
+        cells["Forward alone"] = _time(ours["forward"])
+    cells["Time"] = _time(ours[phase])
+    cells["Fastest peer"] = f"{peer[0]}, {_time(peer[1])}" if peer else "missing"
+    cells["Ratio"] = _ratio(speedup(row, phase))
+    for name, entry in row["contenders"].items():
+        if name != OURS and not is_peer(name):
+            parts = (_time(entry[phase]), _ratio(speedup(row, phase, name)))
+            cells[name.removeprefix(variant(""))] = ", ".join(filter(None, parts))
+    if phase in row["limit"]:
+        ratio, by_memory = over_limit(row, phase), row["limit"]["kind"] == "copy"
+        cells["Limit"] = f"{1 / ratio:.0%} of a copy" if by_memory else f"{ratio:.2f}× its products"
+        if phase not in _EAGER:
+            cells["Peak memory"] = f"{ours['peak_bytes'] / 1e6:.1f} MB"
+            cells["First call"] = _time(ours["first_call"])
+    return cells
 
 
-def _verdicts(rows: Sequence[Row], phase: str, target: Target) -> Iterator[str]:
-    def verdict(what: str, value: float, bound: float, form: str, at_most: bool = False) -> str:
-        met = value <= bound if at_most else value >= bound
-        goal = f"{'at most ' if at_most else ''}{form.format(bound)}"
-        return f"- {what}: {form.format(value)}; target {goal}, {'met' if met else '**missed**'}."
+def _verdict(
+    what: str, value: float, bound: float, form: Callable[[float], str], at_most: bool = False
+) -> str:
+    met = value <= bound if at_most else value >= bound
+    goal = f"{'at most ' if at_most else ''}{form(bound)}"
+    return f"- {what}: {form(value)}; target {goal}, {'met' if met else '**missed**'}."
 
-    if ratios := [ratio for row in rows if (ratio := speedup(row, phase))]:
-        yield verdict("Geometric mean", statistics.geometric_mean(ratios), target.mean, "{:.1f}×")
-        if target.each:
-            yield verdict("Least ratio", min(ratios), target.each, "{:.1f}×")
+
+def _speed_verdicts(rows: Sequence[Row], phase: str, target: Target) -> Iterator[str]:
+    for name, mean in {OURS: target.mean, **target.variants}.items():
+        ratios = [ratio for row in rows if (ratio := speedup(row, phase, name))]
+        if ratios and mean:
+            what = f"Geometric mean{name.removeprefix(OURS)}"
+            yield _verdict(what, statistics.geometric_mean(ratios), mean, _ratio)
+        if ratios and name == OURS and target.each:
+            yield _verdict("Least ratio", min(ratios), target.each, _ratio)
     for row in rows:
         shape = tuple(row["shape"])
-        if target.most_over_products:
+        if most := target.most_over_products:
             what = f"Time over its products at {shape}"
-            yield verdict(what, over_limit(row, phase), target.most_over_products, "{:.2f}×", at_most=True)
+            yield _verdict(what, over_limit(row, phase), most, _ratio, at_most=True)
         if share := target.bandwidth_share.get(shape):
-            yield verdict(f"Share of copy bandwidth at {shape}", 1 / over_limit(row, phase), share, "{:.0%}")
-    if phase == "train" and rows[0]["tensor_bytes"]:
-        # The inputs and the output's gradient, half of the tensors' bytes, exist before the call.
-        most = max(0.5 + row["contenders"][OURS]["peak_bytes"] / row["tensor_bytes"] for row in rows)
-        yield verdict(
-            "Most memory over inputs, outputs and gradients", most, _MOST_MEMORY, "{:.2f}×", at_most=True
+            what = f"Share of copy bandwidth at {shape}"
+            yield _verdict(what, 1 / over_limit(row, phase), share, "{:.0%}".format)
+
+
+def _memory_verdicts(rows: Sequence[Row], target: Target) -> Iterator[str]:
+    if not rows[0]["tensor_bytes"]:
+        return
+    # The inputs and the output's gradient, half of the tensors' bytes, exist before the call.
+    extras = [(row["contenders"][OURS]["peak_bytes"] - row["tensor_bytes"] / 2, row) for row in rows]
+    if bound := target.most_bytes_per_update:
+        for extra, row in extras:
+            what = f"Extra bytes for each state update at {tuple(row['shape'])}"
+            yield _verdict(what, extra / row["state_updates"], bound, "{:.2f}".format, at_most=True)
+    else:
+        most = max(1 + extra / row["tensor_bytes"] for extra, row in extras)
+        yield _verdict(
+            "Most memory over inputs, outputs and gradients", most, _MOST_MEMORY, _ratio, at_most=True
         )
 
 
@@ -106,10 +147,13 @@ def markdown(record: Mapping[str, Any]) -> str:
         record.get("rows", []), lambda row: (row["case"], row["dtype"])
     ):
         rows = list(group)
-        for phase, words in PHASES.items():
-            if phase in rows[0]["contenders"][OURS]:
-                table = tabulate([_cells(row, phase) for row in rows], "keys", "github")
-                verdicts = _verdicts(rows, phase, CASES[name].targets[record["device_type"]])
-                lines += ["", f"## {name}, {dtype}, {words}", "", table, "", *verdicts]
+        targets = targets_of(rows[0], record["device_type"])
+        for phase, target in targets.items():
+            with_forward = phase == "train" and "forward" not in targets
+            table = tabulate([_cells(row, phase, with_forward) for row in rows], "keys", "github")
+            lines += ["", f"## {name}, {dtype}, {PHASES[phase]}", "", table, ""]
+            lines += _speed_verdicts(rows, phase, target)
+            if phase == "train":
+                lines += _memory_verdicts(rows, target)
         lines += _absences(rows)
     return "\n".join(lines) + "\n"

@@ -3,33 +3,37 @@
 import gc
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench import limits
-from bench.contest import OURS, Case, Contender, Setting
+from bench.contest import OURS, Case, Contender, Contest, Setting, is_peer
 from bench.timing import Run, in_cuda_graph, medians, seconds_for, waiter
 
 # Loose, because the peers lose digits in (exp(z) - 1) / Λ. It tells one function from another, no more.
 _AGREEMENT = {torch.float32: 5e-3, torch.bfloat16: 5e-2}
 _ROUNDS = 7
+# A peer's call that takes this long, and this many times the fastest peer's, is timed only once.
+_HOPELESS_SECONDS, _HOPELESS_RATIO = 0.2, 2.5
 LIMIT = "limit"
+GRAPH_PHASES = {"forward": "forward_graph", "train": "graph"}
 
 
 def random_shapes(case: Case, seed: int) -> list[tuple[int, ...]]:
-    """Five shapes with each size drawn log-uniformly."""
+    """Five shapes with each size drawn log-uniformly. A size of 1 stays 1."""
     draw = random.Random(f"{case.name} {seed}")
     return [
-        tuple(round(2 * (most / 2) ** draw.random()) for most in case.largest_random_shape) for _ in range(5)
+        tuple(min(most, round(2 * (most / 2) ** draw.random())) for most in case.largest_random_shape)
+        for _ in range(5)
     ]
 
 
 def prepare(
     case: Case, setting: Setting, only: str | None = None
-) -> tuple[Any, dict[str, Contender], dict[str, Any]]:
+) -> tuple[Contest, dict[str, Contender], dict[str, Any]]:
     """The contest, the contenders that run and agree with ours, and an entry for every contender."""
     torch.manual_seed(0)
     torch.compiler.reset()
@@ -50,12 +54,17 @@ def prepare(
             if not (gap := _largest_gap(results, expected)) <= _AGREEMENT[setting.dtype]:
                 raise ArithmeticError(f"its results differ from ours by {gap:.1e}")
         except Exception as error:
-            if name == OURS:
+            if not is_peer(name):
                 raise
-            entries[name] = {"missing": f"{type(error).__name__}: {str(error).splitlines()[0][:200]}"}
+            entries[name] = {"missing": _summary(error)}
         else:
             ready[name], entries[name] = contender, {"first_call": first_call}
     return contest, ready, entries
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
 
 
 def _largest_gap(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
@@ -63,7 +72,9 @@ def _largest_gap(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float
         return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.float()
 
     pairs = zip(map(real, results), map(real, expected), strict=True)
-    return float(torch.stack([(result - ours).norm() / ours.norm() for result, ours in pairs]).max())
+    # At length 1, the gradient of the scan's A is zero.
+    gaps = [(result - ours).norm() / ours.norm().clamp(min=1e-30) for result, ours in pairs]
+    return float(torch.stack(gaps).max())
 
 
 def measure(case: Case, setting: Setting, sample_seconds: float) -> dict[str, Any]:
@@ -71,52 +82,69 @@ def measure(case: Case, setting: Setting, sample_seconds: float) -> dict[str, An
     gc.collect()
     device = setting.device
     contest, ready, entries = prepare(case, setting)
-    wait = waiter(device)
-    runs = {}
-    for name, contender in ready.items():
-        runs[name, "forward"] = Run(contender.forward, contender.wait or wait)
-        runs[name, "train"] = Run(contender.train, contender.wait or wait)
-    ours = ready[OURS]
-    seconds_for(runs[OURS, "train"])
-    entries[OURS]["peak_bytes"] = limits.peak_bytes(ours.train, device)
+    runs = {
+        (name, phase): Run(call, contender.wait or waiter(device))
+        for name, contender in ready.items()
+        for phase, call in (("forward", contender.forward), ("train", contender.train))
+        if call
+    }
+    whole = "train" if ready[OURS].train else "forward"
+    ours = runs[OURS, whole]
+    seconds_for(ours)
+    entries[OURS]["peak_bytes"] = limits.peak_bytes(ours.call, device)
     limit = (
         limits.copy_of(contest.moved_bytes, device)
         if contest.moved_bytes
-        else limits.products_of(ours.train, device)
+        else limits.products_of(contest.products or ours.call, device)
     )
-    runs[LIMIT, "train"] = Run(limit, wait)
+    runs[LIMIT, whole] = Run(limit, waiter(device))
     entries[LIMIT] = {"kind": "copy" if contest.moved_bytes else "products"}
 
-    times = medians(runs, _ROUNDS, sample_seconds)
-    if device.type == "cuda":
-        # One graph at a time, since each keeps its own pool of memory.
-        graphable = {name: contender for name, contender in ready.items() if contender.wait is None}
-        for name, contender in {**graphable, LIMIT: Contender(limit, limit, list)}.items():
-            try:
-                repeats = 10 if times[name, "train"] < 2e-3 else 1
-                times |= medians(
-                    {(name, "graph"): _graphed(contender, wait, repeats)}, _ROUNDS, sample_seconds
-                )
-            except RuntimeError as error:
-                if name == OURS:
-                    raise
-                entries[name]["no_graph"] = str(error).splitlines()[0][:200]
+    times = {key: seconds_for(run) for key, run in runs.items()}
+    contending = {key: run for key, run in runs.items() if not _is_hopeless(*key, times)}
+    times |= medians(contending, _ROUNDS, sample_seconds, times)
     for (name, phase), seconds in times.items():
         entries[name][phase] = seconds
+
+    if device.type == "cuda":
+        phases = {whole, "forward"} if case.targets["cuda"].forward else {whole}
+        # One graph at a time, since each keeps its own pool of memory.
+        for (name, phase), run in runs.items():
+            contender = ready.get(name, Contender(limit, limit, list))
+            if phase not in phases or contender.wait:
+                continue
+            try:
+                own_graph = contender.graphed if phase == "train" else None
+                seconds = _seconds_in_graph(run, own_graph, times[name, phase], sample_seconds)
+                entries[name][GRAPH_PHASES[phase]] = seconds
+            except RuntimeError as error:
+                if name == LIMIT or not is_peer(name):
+                    raise
+                entries[name]["no_graph"] = _summary(error)
     return {
         "case": case.name,
         "shape": setting.shape,
         "dtype": str(setting.dtype).removeprefix("torch."),
         "moved_bytes": contest.moved_bytes,
         "tensor_bytes": contest.tensor_bytes,
+        "state_updates": contest.state_updates,
         LIMIT: entries.pop(LIMIT),
         "contenders": entries,
     }
 
 
-def _graphed(contender: Contender, wait: Callable[[Any], Any], repeats: int) -> Run:
-    if contender.graphed is None:
-        return in_cuda_graph(contender.train, repeats)
-    run = Run(contender.graphed(), wait)
-    seconds_for(run, 5)  # past its warm-up and capture
-    return run
+def _is_hopeless(name: str, phase: str, times: Mapping[tuple[str, str], float]) -> bool:
+    peers = {key[0]: seconds for key, seconds in times.items() if key[1] == phase and is_peer(key[0])}
+    peers.pop(LIMIT, None)
+    return name in peers and peers[name] > max(_HOPELESS_SECONDS, _HOPELESS_RATIO * min(peers.values()))
+
+
+def _seconds_in_graph(
+    eager: Run, own_graph: Callable[[], Callable[[], Any]] | None, eager_seconds: float, sample_seconds: float
+) -> float:
+    if own_graph:
+        run = Run(own_graph(), eager.wait)
+        seconds_for(run, 5)  # past its warm-up and capture
+    else:
+        run = in_cuda_graph(eager.call, repeats=10 if eager_seconds < 2e-3 else 1)
+    return medians({run: run}, _ROUNDS, sample_seconds)[run]

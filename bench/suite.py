@@ -62,7 +62,10 @@ def run(
         in_processes(_compile_ahead, [(c.name, s, name) for c, s in slow for name in c.build(s).contenders])
     rows = [row for row in record.load(path).get("rows", []) if row["case"] not in names]
     sample_seconds = 0 if tiny else 0.01 if device.type == "cuda" else 0.2
-    for case, setting in settings:
+    if tiny:
+        torch.compiler.set_stance("force_eager")
+    # The dtype that the targets are for goes first, in case time runs out.
+    for case, setting in sorted(settings, key=lambda pair: DTYPES[device.type].index(pair[1].dtype)):
         print(f"{case.name} {setting.shape} {setting.dtype}", file=sys.stderr, flush=True)
         rows.append(runner.measure(case, setting, sample_seconds))
         record.update(path, rows=sorted(rows, key=lambda row: list(CASES).index(row["case"])))

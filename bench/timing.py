@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-_SLOW_SECONDS = 1.0  # Longer runs need no warming.
-_VERY_SLOW_SECONDS = 3.0  # Longer runs are timed three times.
+_SLOW_SECONDS = 0.5  # Longer runs need no warming, and take part in every third round only.
 
 
 class Run(NamedTuple):
@@ -32,17 +31,22 @@ def seconds_for(run: Run, calls: int = 1) -> float:
     return (time.perf_counter() - start) / (calls * run.repeats)
 
 
-def medians(runs: Mapping[Any, Run], rounds: int, sample_seconds: float) -> dict[Any, float]:
-    """Each run's median time. The runs take turns, so that a drift in speed reaches them all."""
-    once = {name: seconds_for(run) * run.repeats for name, run in runs.items()}
+def medians(
+    runs: Mapping[Any, Run], rounds: int, sample_seconds: float, estimates: Mapping[Any, float] | None = None
+) -> dict[Any, float]:
+    """Each run's median time. The runs take turns, so that a drift in speed reaches them all.
+
+    `estimates` are the times of one call of each, if those are already known.
+    """
+    once = dict(estimates or {name: seconds_for(run) * run.repeats for name, run in runs.items()})
     samples: dict[Any, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds):
+    for turn in range(rounds):
         for name, run in runs.items():
-            if once[name] > _VERY_SLOW_SECONDS and len(samples[name]) == 3:
-                continue
             if once[name] < _SLOW_SECONDS:
                 # Not counted: it refills the caches and the heap that the run before it emptied.
                 once[name] = seconds_for(run) * run.repeats
+            elif turn % 3:
+                continue
             samples[name].append(seconds_for(run, math.ceil(sample_seconds / once[name]) or 1))
     return {name: statistics.median(times) for name, times in samples.items()}
 

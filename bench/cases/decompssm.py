@@ -78,4 +78,5 @@ CASE = Case(
     largest_random_shape=(48, 100),
     build=build,
     targets={"cpu": Target(15, 15, most_over_products=1.6), "cuda": Target(10, 10)},
+    ops=["s5_scan"],
 )

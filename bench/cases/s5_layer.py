@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import ssmkernels
-from bench.contest import OURS, Case, Contender, Contest, Setting, Target, differentiated
+from bench.contest import OURS, Case, Contender, Contest, Setting, Target, autocast, differentiated
 
 _SHORT = [(32, 7, 512, 64), (32, 21, 512, 64), (32, 321, 512, 64)]
 
@@ -26,7 +26,7 @@ def build(setting: Setting) -> Contest:
 
     def contender(module: nn.Module, precision: torch.dtype) -> Contender:
         def function(signal: Tensor, scale: Tensor) -> Tensor:
-            with torch.autocast(device.type, precision, precision != torch.float32, cache_enabled=False):
+            with autocast(setting._replace(dtype=precision)):
                 return module(signal, scale)
 
         parameters = [parameter for _, parameter in sorted(module.named_parameters())]
@@ -53,4 +53,5 @@ CASE = Case(
     largest_random_shape=(16, 500, 400, 100),
     build=build,
     targets={"cpu": Target(80), "cuda": Target(10)},
+    ops=["s5_scan"],
 )

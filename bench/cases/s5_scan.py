@@ -45,5 +45,6 @@ CASE = Case(
     largest_random_shape=(64, 2000, 200),
     build=build,
     targets={"cpu": Target(8, 3), "cuda": Target(3, 1.5, bandwidth_share={(16, 4096, 256): 0.75})},
+    ops=["s5_scan"],
     compiles=True,
 )

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.contest import Contender, Setting, differentiated
+from bench.cases.in_jax import differentiated_in_jax
+from bench.contest import Contender, Setting, compiled, differentiated
 
 Peer = Callable[[Sequence[Tensor], Tensor], Contender]
 
@@ -23,21 +24,17 @@ def for_setting(setting: Setting) -> dict[str, Peer]:
     }
     short = setting.shape[1] <= _LONGEST_UNROLLED
     if short:
-        peers["PyTorch loop, compiled"] = lambda *data: _time_first(_compiled(_unrolled), *data)
+        peers["PyTorch loop, compiled"] = lambda *data: _time_first(compiled(_unrolled), *data)
     if short or setting.device.type == "cpu":
         peers["PyTorch loop"] = functools.partial(_time_first, functools.partial(_with_loop, _discretize))
     if setting.device.type == "cpu":
         peers["PyTorch loop, compiled discretisation"] = lambda *data: _time_first(
-            functools.partial(_with_loop, _compiled(_discretize)), *data
+            functools.partial(_with_loop, compiled(_discretize)), *data
         )
     else:
         peers["PyTorch associative_scan, compiled"] = _inductor_scan
         peers["accelerated-scan, compiled discretisation"] = _accelerated_scan
     return peers
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False)
 
 
 def _coefficients(x: Any, Lambda: Any, delta: Any, library: Any = torch) -> tuple[Any, Any, Any, Any]:
@@ -147,7 +144,7 @@ def _with_loop(
 def _accelerated_scan(inputs: Sequence[Tensor], d_out: Tensor) -> Contender:
     from accelerated_scan.complex import scan
 
-    discretize = _compiled(_discretize)
+    discretize = compiled(_discretize)
 
     def function(x: Tensor, Lambda: Tensor, step: Tensor, scale: Tensor) -> Tensor:
         decay, drive = map(
@@ -183,7 +180,7 @@ def _inductor_scan(inputs: Sequence[Tensor], d_out: Tensor) -> Contender:
         parts = _coefficients(x.unbind(-1), Lambda[:, None], scale[:, None] * step[:, None])
         return torch.stack(Scan.apply(*parts), dim=-1).to(x.dtype)
 
-    return _rearranged(_compiled(function), (0, 2, 1, 3), inputs, d_out)
+    return _rearranged(compiled(function), (0, 2, 1, 3), inputs, d_out)
 
 
 def _jax(inputs: Sequence[Tensor], d_out: Tensor, parallel: bool) -> Contender:
@@ -193,9 +190,6 @@ def _jax(inputs: Sequence[Tensor], d_out: Tensor, parallel: bool) -> Contender:
 
     x, Lambda, step, scale = inputs
     x, d_out = (tensor.permute(3, 1, 0, 2) for tensor in (x, d_out))
-
-    def to_jax(tensor: Tensor) -> Any:
-        return jnp.from_dlpack(tensor.clone(memory_format=torch.contiguous_format))
 
     def advance(state: Any, coefficients: Any) -> tuple[Any, Any]:
         state = _compose((0, 0, *state), coefficients)[2:]
@@ -210,23 +204,9 @@ def _jax(inputs: Sequence[Tensor], d_out: Tensor, parallel: bool) -> Contender:
             states = jax.lax.scan(advance, (jnp.zeros_like(parts[0][0]),) * 2, parts, unroll=unroll)[1]
         return tuple(part.astype(x[0].dtype) for part in states)
 
-    def with_gradients(d_out: Any, *arguments: Any) -> Any:
-        out, pull_back = jax.vjp(function, *arguments)
-        return out, pull_back(d_out)
+    def restore(out: Any, d_x: Any, d_Lambda: Tensor, d_step: Tensor, d_scale: Tensor) -> list[Tensor]:
+        sequences = (torch.stack(parts, dim=-1).transpose(0, 1) for parts in (out, d_x))
+        return [*sequences, d_Lambda, d_step, d_scale.T]
 
-    arguments = (tuple(map(to_jax, x)), *map(to_jax, (torch.view_as_real(Lambda), step, scale.T)))
-    forward = functools.partial(jax.jit(function), *arguments)
-    train = functools.partial(jax.jit(with_gradients), tuple(map(to_jax, d_out)), *arguments)
-
-    def results() -> list[Tensor]:
-        out, (d_x, d_Lambda, d_step, d_scale) = jax.tree.map(
-            torch.from_dlpack, jax.block_until_ready(train())
-        )
-        return [
-            *(torch.stack(parts, dim=-1).transpose(0, 1) for parts in (out, d_x)),
-            d_Lambda,
-            d_step,
-            d_scale.T,
-        ]
-
-    return Contender(forward, train, results, wait=jax.block_until_ready)
+    arguments = (x.unbind(), torch.view_as_real(Lambda), step, scale.T)
+    return differentiated_in_jax(function, arguments, d_out.unbind(), restore)

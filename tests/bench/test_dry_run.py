@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from bench import gpu, record
+from bench import gpu, record, report
 from bench.cases import CASES
 
 
@@ -15,7 +15,10 @@ def test_a_visit_rehearses_on_the_cpu(tmp_path):
     saved = record.load(path)
     assert list(saved["stages"]) == list(gpu.STAGES)
     assert [row["case"] for row in saved["rows"]] == list(CASES)
-    assert all("train" in row["contenders"]["s5-pytorch"] for row in saved["rows"])
+    for row in saved["rows"]:
+        assert report.fastest_peer(row, "forward"), row
+        for name, entry in row["contenders"].items():
+            assert entry.get("missing", "ModuleNotFoundError").startswith("ModuleNotFoundError"), (name, row)
     assert saved["sweep"][0]["backward"]
     assert saved["kernels"] == record.kernel_hashes("cpu")
 

@@ -45,7 +45,7 @@ def test_the_report_keeps_losing_rows_and_names_misses():
     text = report.markdown(head | {"rows": [row([1, 2, 3], 1.0, 0.5), row([4, 5, 6], 1.0, 200.0)]})
     assert "fast, 500 ms" in text
     assert "Geometric mean: 10.0×; target 8.0×, met" in text
-    assert "Least ratio: 0.5×; target 3.0×, **missed**" in text
+    assert "Least ratio: 0.50×; target 3.0×, **missed**" in text
     assert "absent is missing at (1, 2, 3): not installed" in text
     assert "Changed since this run: s5_scan, C++" in text
 
