@@ -6,6 +6,9 @@
 #include <utility>
 
 #define SSM_INLINE inline __attribute__((always_inline))
+// For a loop over an array that must stay in registers.
+#define SSM_UNROLL _Pragma("GCC unroll 16")
+#define SSM_RARELY(condition) __builtin_expect(condition, 0)
 
 namespace ssm {
 
@@ -15,6 +18,12 @@ constexpr int kLanes = 16;
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
+#endif
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kVectorRegisters = 32;
+#else
+constexpr int kVectorRegisters = 16;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -113,5 +122,17 @@ SSM_INLINE void transpose(Floats (&tile)[kLanes]) {
 }
 
 SSM_INLINE float sum_lanes(Floats x) { return detail::fold<kLanes / 2>(x, detail::kEachLane); }
+
+// Lane i is the sum of the lanes of vectors[i]. Each round halves the vectors and doubles the sums in each.
+template <int Count = kLanes>
+SSM_INLINE Floats sum_lanes_of_each(const Floats* vectors) {
+  if constexpr (Count == 1) {
+    return *vectors;
+  } else {
+    const Floats low = sum_lanes_of_each<Count / 2>(vectors),
+                 high = sum_lanes_of_each<Count / 2>(vectors + Count / 2);
+    return every_other<0>(low, high) + every_other<1>(low, high);
+  }
+}
 
 }  // namespace ssm

@@ -6,10 +6,12 @@
 #include <algorithm>
 #include <cstdint>
 #include <exception>
+#include <memory>
+#include <new>
+#include <vector>
 
 #ifndef _OPENMP
 #include <future>
-#include <vector>
 #endif
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -58,7 +60,7 @@ void parallel_for(int64_t threads, int64_t tasks, const Body& body) {
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
   for (int64_t share = 0; share < threads; ++share) work(share);
 #else
-  std::vector<std::future<void> > helpers;
+  std::vector<std::future<void>> helpers;
   for (int64_t share = 1; share < threads; ++share)
     helpers.push_back(std::async(std::launch::async, work, share));
   work(0);
@@ -74,6 +76,31 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int6
   const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
   madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
+}
+
+// An uninitialised array that is aligned for vectors, and converts to a pointer.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : data_(static_cast<T*>(operator new(count * sizeof(T), kAlignment))) {
+    prefer_huge_pages(data_, count * sizeof(T));
+  }
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { operator delete(data_, kAlignment); }
+
+  operator T*() const { return data_; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  T* const data_;
+};
+
+// Working memory is made before the threads start, because they must not throw.
+template <class T, class... Arguments>
+std::vector<std::unique_ptr<T>> one_for_each_thread(int64_t threads, const Arguments&... arguments) {
+  std::vector<std::unique_ptr<T>> all(threads);
+  for (std::unique_ptr<T>& one : all) one = std::make_unique<T>(arguments...);
+  return all;
 }
 
 // The status of an exported function: 0, or 1 if memory or threads ran out. No exception may cross into

@@ -12,6 +12,9 @@ from torch import Tensor
 from ssmkernels import backends
 from ssmkernels.ops import operators
 
+# A checkpoint buffer that could have size 0 or 1 ends with this many more, or torch.compile would specialise.
+SPARE_CHECKPOINT_FLOATS = 2
+
 _MODULES = {"cpu": "native", "triton": "triton", "cuda": "cuda"}
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -75,7 +78,7 @@ class FusedOp:
         self._forward_operator = self._define(
             f"{name}_forward",
             f"({leading}, bool return_last_state, bool train) -> (Tensor, Tensor?, Tensor?)",
-            self._forward,
+            self._forward_traced,
             lambda problem, backend, *options: allocate_outputs(problem, self._kernels[backend], *options),
         )
         self._backward_operator = self._define(
@@ -105,6 +108,15 @@ class FusedOp:
     def _forward(self, problem: Any, backend: str, return_last_state: bool, train: bool) -> Outputs:
         kernels = self._kernels[backend]
         outputs = self._allocate_outputs(problem, kernels, return_last_state, train)
+        kernels.forward(problem, outputs)
+        return outputs
+
+    def _forward_traced(self, problem: Any, backend: str, return_last_state: bool, train: bool) -> Outputs:
+        kernels = self._kernels[backend]
+        outputs = self._allocate_outputs(problem, kernels, return_last_state, train)
+        if outputs.checkpoints is not None:
+            # Here they are a result, and torch.library.opcheck compares all of it between runs.
+            outputs.checkpoints[-SPARE_CHECKPOINT_FLOATS:].zero_()
         kernels.forward(problem, outputs)
         return outputs
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ssmkernels.ops.fused import FusedOp, Outputs
+from ssmkernels.ops.fused import SPARE_CHECKPOINT_FLOATS, FusedOp, Outputs
 from ssmkernels.ops.selective_scan.arguments import recheck
 from ssmkernels.ops.selective_scan.problem import Gradients, Problem
 
@@ -19,8 +19,7 @@ def _allocate_outputs(problem: Problem, kernels: ModuleType, return_last_state: 
     if train:
         # The first chunk starts from the initial state and gets no checkpoint, so short sequences need none.
         later_chunks = torch.sym_max(length - 1, 0) // kernels.CHECKPOINT_STEPS
-        # Never of size 0 or 1, on which torch.compile would specialise.
-        checkpoints = A.new_empty(batch * later_chunks * A.numel() + 2)
+        checkpoints = A.new_empty(batch * later_chunks * A.numel() + SPARE_CHECKPOINT_FLOATS)
     return Outputs(out, last_state, checkpoints)
 
 
