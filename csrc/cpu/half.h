@@ -11,11 +11,13 @@ struct BFloat16 {
 
   BFloat16() = default;
 
-  SSM_INLINE explicit BFloat16(float value) {
-    const uint32_t wide = bit_cast<uint32_t>(value);
-    const bool is_nan = (wide & 0x7fffffff) > 0x7f800000;
-    bits = (is_nan ? 0x7fc00000 : wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  // From the bits of a float32, or of a vector of them.
+  template <class Wide>
+  static SSM_INLINE Wide rounded(Wide wide) {
+    return ((wide & 0x7fffffff) > 0x7f800000 ? Wide{} + 0x7fc00000 : wide + 0x7fff + (wide >> 16 & 1)) >> 16;
   }
+
+  SSM_INLINE explicit BFloat16(float value) : bits(rounded(bit_cast<uint32_t>(value))) {}
 
   SSM_INLINE explicit operator float() const { return bit_cast<float>(uint32_t{bits} << 16); }
 };

@@ -28,6 +28,7 @@ constexpr int kVectorRegisters = 16;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 template <class To, class From>
 SSM_INLINE To bit_cast(From from) {
@@ -49,7 +50,6 @@ constexpr float kRoundingShift = 12582912.0f;
 
 // 2^n, given n + kRoundingShift for n in [-127, 128]. The two ends give 0 and infinity.
 SSM_INLINE Floats power_of_two(Floats shifted) {
-  using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
   return bit_cast<Floats>((bit_cast<Bits>(shifted) + 127) << 23);
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "interleaved.h"
+
 namespace ssm {
 namespace {
 
@@ -62,8 +64,33 @@ SSM_INLINE void turn_square(Element* elements, int64_t column_stride, Vector* de
   }
 }
 
+// `vectors` whole vectors of each of a few rows, whose memory runs down the columns with no gaps.
+template <int Rows, class Direction, class Element, class Vector>
+void copy_interleaved(Element* elements, int64_t vectors, Vector* dense, int64_t stride) {
+  for (; vectors > 0; --vectors, elements += Rows * kLanes, ++dense) {
+    Floats rows[Rows];
+    if constexpr (!Direction::kFromTensor) {
+      for (int i = 0; i < Rows; ++i) rows[i] = dense[i * stride];
+      interleave(rows);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < Rows; ++i) Direction::move(elements + i * kLanes, rows[i], kLanes);
+    if constexpr (Direction::kFromTensor) {
+      separate(rows);
+      for (int i = 0; i < Rows; ++i) dense[i * stride] = rows[i];
+    }
+  }
+}
+
 template <class Direction, class Element, class Vector>
-void copy(const Matrix m, Element* elements, Vector* dense, int64_t stride) {
+void copy(Matrix m, Element* elements, Vector* dense, int64_t stride) {
+  if (m.row_stride == 1 && m.column_stride == m.rows && m.rows >= 2 && m.rows <= 4) {
+    const int64_t whole = m.columns / kLanes;
+    if (m.rows == 2) copy_interleaved<2, Direction>(elements, whole, dense, stride);
+    if (m.rows == 3) copy_interleaved<3, Direction>(elements, whole, dense, stride);
+    if (m.rows == 4) copy_interleaved<4, Direction>(elements, whole, dense, stride);
+    elements += whole * kLanes * m.rows, dense += whole, m.columns %= kLanes;
+  }
   // Turning a square costs about as much as moving two vectors lane by lane.
   if (m.column_stride != 1 && m.row_stride == 1 && m.rows > 2) {
     for (int64_t column = 0; column < m.columns; column += kLanes) {
