@@ -59,7 +59,8 @@ class Target:
 
     mean: float | None = None
     each: float | None = None
-    most_over_products: float | None = None
+    most_over_products: float | None = None  # our time over that of the matrix products, for any shape
+    mean_over_products: float | None = None
     bandwidth_share: Mapping[tuple[int, ...], float] = dataclasses.field(default_factory=dict)
     most_bytes_per_update: float | None = None  # beyond inputs, outputs and gradients
     forward: "Target | None" = None  # for forward alone, in a case that has a backward

@@ -98,6 +98,9 @@ def _speed_verdicts(rows: Sequence[Row], phase: str, target: Target) -> Iterator
             yield _verdict(what, statistics.geometric_mean(ratios), mean, _ratio)
         if ratios and name == OURS and target.each:
             yield _verdict("Least ratio", min(ratios), target.each, _ratio)
+    if most := target.mean_over_products:
+        mean = statistics.geometric_mean(over_limit(row, phase) for row in rows)
+        yield _verdict("Geometric mean of time over its products", mean, most, _ratio, at_most=True)
     for row in rows:
         shape = tuple(row["shape"])
         if most := target.most_over_products:

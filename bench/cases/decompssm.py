@@ -1,20 +1,15 @@
 """A training step of DecompSSM's `authors` preset, with Adam, against the same model on s5-pytorch."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from bench.cases.forecaster import WINDOW, in_training, make_batch
 from bench.cases.s5_layer import as_s5_pytorch
 from bench.contest import OURS, Case, Contender, Contest, Setting, Target
-from ssmkernels.forecasting.step import TrainingStep
-from ssmkernels.forecasting.windows import Batch
 from ssmkernels.models import DecompSSM
 from ssmkernels.models.recipes import configure
-
-_LOOKBACK = _HORIZON = 96
 
 
 class _BranchesOnS5Pytorch(nn.Module):
@@ -34,38 +29,14 @@ class _BranchesOnS5Pytorch(nn.Module):
 
 
 def build(setting: Setting) -> Contest:
-    (batch, variates), device, dtype = setting
-    config, recipe = configure(
-        "decompssm", "authors", lookback=_LOOKBACK, horizon=_HORIZON, variates=variates
-    )
-    start = DecompSSM(config).to(device)
-    history, target = (torch.randn(batch, steps, variates, device=device) for steps in (_LOOKBACK, _HORIZON))
-    data = Batch(history, target, torch.ones_like(target, dtype=torch.bool))
+    config, recipe = configure("decompssm", "authors", **WINDOW, variates=setting.shape[1])
+    start, data = DecompSSM(config).to(setting.device), make_batch(setting)
 
     def contender(on_peer: bool) -> Contender:
         model: Any = copy.deepcopy(start)
         if on_peer:
             model.branches = _BranchesOnS5Pytorch(model.branches)
-        autocast = torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False)
-        model.forecast_with_auxiliary_loss = autocast(model.forecast_with_auxiliary_loss)
-
-        def forward() -> Tensor:
-            with torch.no_grad(), autocast:
-                forecast = model.eval()(history)
-            model.train()
-            return forecast
-
-        def results() -> list[Tensor]:
-            probe = history.clone().requires_grad_()
-            forecast, auxiliary = model.eval().forecast_with_auxiliary_loss(probe)
-            model.train()
-            return [forecast, auxiliary, *torch.autograd.grad((forecast * target).mean() + auxiliary, probe)]
-
-        def stepper(cuda_graph: bool) -> Callable[[], Tensor]:
-            step = TrainingStep(model, recipe, cuda_graph=cuda_graph)
-            return lambda: step(data)
-
-        return Contender(forward, stepper(False), results, graphed=lambda: stepper(True))
+        return in_training(model, recipe, data, setting)
 
     return Contest({OURS: lambda: contender(on_peer=False), "s5-pytorch": lambda: contender(on_peer=True)})
 

@@ -21,7 +21,7 @@ SHAPES = [
     (672, 256, 1, 256),
 ]
 # Batches at which the fastest peer's forward with backward takes about a second on two cores.
-_CPU_BATCHES = [2, 1, 64, 8, 672]
+_CPU_BATCHES = [4, 1, 64, 12, 672]
 _TRITON = variant("Triton alone")
 
 
