@@ -36,6 +36,21 @@ def relative_error(actual, expected):
     return (torch.linalg.vector_norm(actual.cpu() - expected) / torch.linalg.vector_norm(expected)).item()
 
 
+def layer_results(layer, tokens, d_out):
+    """The output and every gradient, by name."""
+    tokens = tokens.detach().requires_grad_()
+    out = layer(tokens)
+    out.backward(d_out)
+    return {"out": out, "tokens": tokens.grad, **{name: p.grad for name, p in layer.named_parameters()}}
+
+
+def assert_results_match(actual, expected):
+    """Within the accuracy that the ops guarantee in float32, and exactly where a result is zero."""
+    assert actual.keys() == expected.keys()
+    for name, truth in expected.items():
+        assert (actual[name].cpu() - truth).norm() <= (2e-5 if name == "out" else 1e-4) * truth.norm(), name
+
+
 def renamed(tensors, prefix, renames):
     """The tensors under `prefix`, with that removed and the patterns of `renames` replaced in order."""
     found = {}

@@ -16,6 +16,7 @@ from tests.models.helpers import (
 SMALL = {"first_width": 20, "second_width": 12, "state": 6, "dropout": 0.0}
 VARIANTS = [
     {},
+    {"state": 64},  # Enough for the layers to fold their projections.
     {"use_residual": False},
     {"use_channel_independence": False},
     {"use_second_block": False},
@@ -23,6 +24,7 @@ VARIANTS = [
     {"transpose_twin": True},
     {"transpose_twin": True, "use_channel_independence": False, "convolution_width": 3, "expand": 2},
 ]
+PATHS = [{}, {"state": 64}, {"transpose_twin": True}]
 
 
 def make_model(**settings):
@@ -76,7 +78,7 @@ def test_every_variant_follows_its_equations_and_uses_every_parameter(settings):
     for name, parameter in model.named_parameters():
         if name.endswith("dt_proj.bias"):
             parameter.data.normal_()
-    history = torch.randn(3, 24, 5)
+    history = torch.randn(8, 24, 5)
 
     def results(forecaster, history):
         forecast = forecaster(history.requires_grad_())
@@ -153,10 +155,10 @@ def test_without_epsilon_a_rescaled_wave_keeps_its_forecasts_shape(factor):
     assert_finite_gradients(model)
 
 
-@pytest.mark.parametrize("settings", [VARIANTS[0], VARIANTS[-1]], ids=str)
+@pytest.mark.parametrize("settings", PATHS, ids=str)
 @pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "converted"])
 def test_bfloat16_stays_close_to_float32(settings, autocast):
-    model, history = make_model(**settings), torch.randn(4, 24, 5)
+    model, history = make_model(**settings), torch.randn(8, 24, 5)
     expected = model(history)
     if not autocast:
         model, history = model.bfloat16(), history.bfloat16()
@@ -169,10 +171,12 @@ def test_bfloat16_stays_close_to_float32(settings, autocast):
 
 
 def test_compiles_to_one_graph_with_the_same_gradients():
-    assert_compiles_whole(make_model(), torch.randn(4, 24, 5))
+    # The first block's layer runs as it is, the second's folds, and the twins have one channel.
+    assert_compiles_whole(make_model(state=64, transpose_twin=True), torch.randn(5, 24, 5))
 
 
-@pytest.mark.parametrize("settings", [VARIANTS[0], VARIANTS[-1]], ids=str)
+@pytest.mark.filterwarnings("ignore:var_mean")
+@pytest.mark.parametrize("settings", PATHS, ids=str)
 def test_an_empty_batch_has_an_empty_forecast(settings):
     assert make_model(**settings)(torch.zeros(0, 24, 5)).shape == (0, 6, 5)
 

@@ -4,15 +4,9 @@ import pytest
 import torch
 
 from ssmkernels.models.mamba2 import Mamba2
-from tests.models.helpers import relative_error
+from tests.models.helpers import assert_results_match, layer_results
 
 modeling = pytest.importorskip("transformers.models.mamba2.modeling_mamba2")
-
-
-def results(block, tokens, d_out):
-    out = block(tokens.requires_grad_())
-    out.backward(d_out)
-    return {"out": out, "tokens": tokens.grad, **{name: p.grad for name, p in block.named_parameters()}}
 
 
 def test_output_and_every_gradient_equal_transformers(backend):
@@ -32,8 +26,5 @@ def test_output_and_every_gradient_equal_transformers(backend):
     theirs.load_state_dict(ours.state_dict())
     tokens, d_out = torch.randn(2, 2, 7, 64)
 
-    expected = results(theirs, tokens.clone(), d_out)
-    actual = results(ours.to(backend.device), tokens.to(backend.device), d_out.to(backend.device))
-    assert actual.keys() == expected.keys()
-    for name, result in actual.items():
-        assert relative_error(result, expected[name]) < (2e-5 if name == "out" else 1e-4), name
+    actual = layer_results(ours.to(backend.device), tokens.to(backend.device), d_out.to(backend.device))
+    assert_results_match(actual, layer_results(theirs, tokens, d_out))
