@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip
 HAS_NVIDIA_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # Folders are listed too, so that deleting a file counts as a change.
 BUILD_INPUTS := setup.py pyproject.toml $(shell find csrc)
-CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo test lint format dev peers
 # Two installs into one environment would corrupt it.

@@ -19,7 +19,17 @@ if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
 import bench.upstream  # noqa: E402
-from tests.contract.backends import BACKENDS, CPU, REFERENCE  # noqa: E402
+from tests.contract.backends import BACKENDS, CPU, CUDA, REFERENCE  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    """Only the selective scan has a CUDA kernel, so the tests of everything else leave that back end out."""
+
+    def is_wanted(item):
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        return "selective_scan" in item.nodeid or not any(value is CUDA for value in parameters)
+
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ssmkernels.backends import cpu, triton
+from ssmkernels.backends import cpu, cuda, triton
 
 # Fastest first.
 BACKENDS = ("cuda", "triton", "cpu", "reference")
@@ -50,7 +50,7 @@ def obstacle(op: str, name: str, device: torch.device, dtype: torch.dtype) -> st
         return f"{op} has no {name} kernel"
     if dtype not in KERNEL_DTYPES:
         return f"it does not take {dtype}"
-    return {"cpu": cpu, "triton": triton}[name].obstacle(device)
+    return {"cpu": cpu, "cuda": cuda, "triton": triton}[name].obstacle(device)
 
 
 def require(op: str, name: str, device: torch.device, dtype: torch.dtype) -> None:
@@ -85,6 +85,8 @@ def fastest(op: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str
     fused = {"cpu": "cpu", "cuda": "triton"}.get(device.type)
     if fused is None or dtype not in KERNEL_DTYPES:
         return "reference", None
+    if device.type == "cuda" and not obstacle(op, "cuda", device, dtype):
+        return "cuda", None
     if reason := obstacle(op, fused, device, dtype):
         return "reference", f"{op} is running on its slow reference, not the {fused} kernel: {reason}"
     return fused, None

@@ -56,8 +56,13 @@ def addresses(tensors: Iterable[Any]) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
+def pack(*fields: int) -> bytes:
+    """A struct of 64-bit fields, which is what every native function takes."""
+    return struct.pack(f"{len(fields)}q", *fields)
+
+
 def call(name: str, *fields: int) -> None:
-    """Call the kernel `name` with a struct of 64-bit fields: the thread count, then `fields`."""
+    """Call the kernel `name` with a struct of the thread count and then `fields`."""
     # OpenMP forgets torch's thread count on a new Python thread, so it travels with every call.
-    if _kernel(name)(struct.pack(f"{len(fields) + 1}q", torch.get_num_threads(), *fields)):
+    if _kernel(name)(pack(torch.get_num_threads(), *fields)):
         raise MemoryError(f"{name} could not allocate its working memory or threads")

@@ -1,0 +1,110 @@
+// All that the kernels ask of the GPU and its runtime. tests/cuda/host_hardware.h offers the same on a CPU.
+#pragma once
+
+#include <cstdint>
+
+namespace ssm {
+
+// Where a call runs, as ssmkernels/backends/cuda.py packs it.
+struct Queue {
+  int64_t device;
+  void* stream;
+};
+
+}  // namespace ssm
+
+#ifdef __CUDACC__
+
+#define SSM_INLINE __device__ __forceinline__
+
+namespace ssm {
+
+SSM_INLINE float exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+SSM_INLINE float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+SSM_INLINE float from_float16(uint16_t bits) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(bits));
+  return result;
+}
+
+SSM_INLINE uint32_t to_float16_pair(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+SSM_INLINE uint32_t to_bfloat16_pair(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+SSM_INLINE char* shared_memory() {
+  extern __shared__ float4 memory[];
+  return reinterpret_cast<char*>(memory);
+}
+
+// Starts to fill 16 aligned bytes of shared memory with `bytes` from `source`, and zeros after them. L2 takes
+// the whole 128-byte line, whose rest the next chunks of a time-last tensor will want.
+SSM_INLINE void copy_granule(void* target, const void* source, int bytes) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(target));
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+// Starts to fill a float of shared memory from `source`, or else with zero.
+SSM_INLINE void copy_float(float* target, const float* source, bool present) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(target));
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(source),
+               "r"(present ? 4 : 0)
+               : "memory");
+}
+
+// Waits for this thread's copies. Other threads see them after a barrier.
+SSM_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Null for success. Forgets the error, which would otherwise be blamed on the next launch.
+inline const char* describe(cudaError_t status) {
+  return status == cudaSuccess ? nullptr : (cudaGetLastError(), cudaGetErrorString(status));
+}
+
+// Why the device cannot run `kernel`, or null if it can.
+template <class Call>
+const char* probe(Queue queue, void (*kernel)(Call)) {
+  if (const char* error = describe(cudaSetDevice(queue.device))) return error;
+  cudaFuncAttributes attributes;
+  return describe(cudaFuncGetAttributes(&attributes, kernel));
+}
+
+// Why the launch failed, or null.
+template <class Call>
+const char* launch(Queue queue, void (*kernel)(Call), int64_t blocks, int threads, int shared_bytes,
+                   Call call) {
+  constexpr int kSharedWithoutAsking = 48 << 10, kSharedOnEveryCard = 99 << 10;
+  if (blocks > INT32_MAX) return "it needs more than 2^31 blocks";
+  // On a thread where torch has launched nothing yet, no context is current.
+  if (const char* error = describe(cudaSetDevice(queue.device))) return error;
+  if (shared_bytes > kSharedWithoutAsking) {
+    // Always the same limit, so that no thread lowers it under another's launch.
+    const auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
+    if (const char* error = describe(cudaFuncSetAttribute(kernel, limit, kSharedOnEveryCard))) return error;
+  }
+  void* arguments[] = {&call};
+  return describe(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, shared_bytes,
+                                   static_cast<cudaStream_t>(queue.stream)));
+}
+
+}  // namespace ssm
+
+#endif

@@ -1,0 +1,152 @@
+// csrc/cuda/hardware.h and CUDA's built-ins on a CPU. Given to gcc by -include, it makes the kernels plain
+// C++.
+//
+// Shared memory starts as NaN, and so does the target of an asynchronous copy until its thread waits for it.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+#include "../../csrc/cuda/hardware.h"
+#include "host_threads.h"
+
+#define SSM_INLINE inline
+#define __global__
+#define __launch_bounds__(...)
+
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+
+using std::max;
+using std::min;
+
+namespace host {
+
+struct Copy {
+  void* target;
+  const void* source;
+  int bytes, room;
+};
+
+inline std::vector<Copy> copies[kMostThreads];
+inline char* shared;
+inline std::mutex device_lock;
+
+inline void start_copy(void* target, const void* source, int bytes, int room) {
+  require(0 <= bytes && bytes <= room, "a copy has a bad size");
+  require((reinterpret_cast<uintptr_t>(target) | reinterpret_cast<uintptr_t>(source)) % room == 0,
+          "a copy is misaligned");
+  std::memset(target, 0xff, room);
+  copies[threadIdx.x].push_back({target, source, bytes, room});
+}
+
+// Offers a value to the warp, and returns what all its lanes offered. Two sets take turns, because a lane may
+// make its next offer before the others have read this one.
+inline const float* offer(float value) {
+  static float offers[2][kMostThreads];
+  static bool turns[kMostThreads];
+  float* const set = offers[turns[threadIdx.x] ^= 1];
+  set[threadIdx.x] = value;
+  wait_for(Wait::kWarp);
+  return set + threadIdx.x / kWarpSize * kWarpSize;
+}
+
+inline float flush_to_zero(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0.0f * x : x; }
+
+template <class To, class From>
+To same_bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline uint32_t to_float16(float x) { return same_bits<uint16_t>(static_cast<_Float16>(x)); }
+
+inline uint32_t to_bfloat16(float x) {
+  const auto bits = same_bits<uint32_t>(x);
+  return std::isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+}  // namespace host
+
+inline void __syncthreads() { host::wait_for(host::Wait::kBlock); }
+inline void __syncwarp() { host::wait_for(host::Wait::kWarp); }
+inline float __uint_as_float(uint32_t bits) { return host::same_bits<float>(bits); }
+inline float __shfl_sync(unsigned, float value, int lane) {
+  return host::offer(value)[lane % host::kWarpSize];
+}
+inline float __shfl_xor_sync(unsigned all, float value, int bits) {
+  return __shfl_sync(all, value, threadIdx.x ^ bits);
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const float* votes = host::offer(vote);
+  unsigned bits = 0;
+  for (int lane = 0; lane < host::kWarpSize; ++lane) bits |= unsigned{votes[lane] != 0} << lane;
+  return bits;
+}
+
+namespace ssm {
+
+inline float exp2(float x) { return host::flush_to_zero(std::exp2(x)); }
+inline float reciprocal(float x) { return host::flush_to_zero(1.0f / x); }
+inline float from_float16(uint16_t bits) { return host::same_bits<_Float16>(bits); }
+inline uint32_t to_float16_pair(float low, float high) {
+  return host::to_float16(low) | host::to_float16(high) << 16;
+}
+inline uint32_t to_bfloat16_pair(float low, float high) {
+  return host::to_bfloat16(low) | host::to_bfloat16(high) << 16;
+}
+
+inline char* shared_memory() { return host::shared; }
+inline void copy_granule(void* target, const void* source, int bytes) {
+  host::start_copy(target, source, bytes, 16);
+}
+inline void copy_float(float* target, const float* source, bool present) {
+  host::start_copy(target, source, present ? 4 : 0, 4);
+}
+
+inline void wait_for_copies() {
+  for (const host::Copy& copy : host::copies[threadIdx.x]) {
+    std::memset(copy.target, 0, copy.room);
+    if (copy.bytes) std::memcpy(copy.target, copy.source, copy.bytes);
+  }
+  host::copies[threadIdx.x].clear();
+}
+
+template <class Call>
+const char* probe(Queue, void (*)(Call)) {
+  return nullptr;
+}
+
+// The stream names the order of the threads: 0 up, 1 down, and 2 for blocks that alternate.
+template <class Call>
+const char* launch(Queue queue, void (*kernel)(Call), int64_t blocks, int threads, int shared_bytes,
+                   Call call) {
+  if (blocks < 1 || blocks > INT32_MAX || shared_bytes > 99 << 10) return "invalid configuration argument";
+  const std::lock_guard guard(host::device_lock);
+  const auto order = reinterpret_cast<uintptr_t>(queue.stream);
+  host::thread_body = [&] {
+    kernel(call);
+    host::require(host::copies[threadIdx.x].empty(), "a copy outlives its thread");
+  };
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    // Of the exact size, for AddressSanitizer.
+    std::vector<uint4> shared(shared_bytes / sizeof(uint4), {~0u, ~0u, ~0u, ~0u});
+    host::shared = reinterpret_cast<char*>(shared.data());
+    host::run_block(threads, order == 2 ? blockIdx.x % 2 : order);
+  }
+  return nullptr;
+}
+
+}  // namespace ssm
