@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,30 +14,41 @@ import torch
 from bench import record, smoke, suite
 from bench.cases import CASES
 
-# Each stage's time limit in seconds.
-STAGES = {"smoke": 90, "tests": 300, "sanitizer": 120, "sweep": 240, "timings": 420}
+# Each stage's share of the visit's time. What one leaves unused goes to those after it.
+STAGES = {"smoke": 60, "tests": 160, "sanitizer": 50, "sweep": 90, "timings": 220}
+_VISIT_SECONDS = 580
 _SANITIZER_TOOLS = ("memcheck", "racecheck")
+_KERNEL_NAME_PARTS = ("s5_", "selective_", "conv", "state_update")
 
 
 def run(stages: Sequence[str], path: Path, dry_run: bool, commit: str | None) -> int:
     """Returns the exit status: 1 if a stage failed."""
+    deadline = time.monotonic() + _VISIT_SECONDS
     record.begin(path, _device(dry_run), commit)
     if dry_run:
         os.environ["TRITON_INTERPRET"] = "1"
     failed = False
-    for stage in stages:
-        try:
-            result = subprocess.run(
-                _command(stage, path, dry_run), stdout=subprocess.PIPE, text=True, timeout=STAGES[stage]
-            )
-            print(result.stdout, flush=True)
-            last_line = result.stdout.strip().rpartition("\n")[2]
-            outcome = f"FAILED ({result.returncode}): {last_line}" if result.returncode else last_line
-        except subprocess.TimeoutExpired:
-            outcome = f"FAILED: stopped after {STAGES[stage]} s"
+    for i, stage in enumerate(stages):
+        seconds = (deadline - time.monotonic()) * STAGES[stage] / sum(STAGES[later] for later in stages[i:])
+        outcome = _outcome(_command(stage, path, dry_run), seconds)
         failed |= outcome.startswith("FAILED")
         record.update(path, stages=record.load(path).get("stages", {}) | {stage: outcome})
     return int(failed)
+
+
+def _outcome(command: Sequence[str], seconds: float) -> str:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as process:
+        try:
+            output = process.communicate(timeout=seconds)[0]
+        except subprocess.TimeoutExpired:
+            return f"FAILED: stopped after {seconds:.0f} s; `--stages` gives a stage the whole visit"
+        finally:
+            if process.returncode is None:
+                # Its workers too, or they would keep the GPU busy during the timings.
+                os.killpg(process.pid, signal.SIGKILL)
+    print(output, flush=True)
+    last_line = output.strip().rpartition("\n")[2]
+    return f"FAILED ({process.returncode}): {last_line}" if process.returncode else last_line
 
 
 def _device(dry_run: bool) -> torch.device:
@@ -57,8 +70,9 @@ def _sanitize(path: Path, dry_run: bool) -> str:
         return "skipped: needs a GPU and compute-sanitizer"
     # Without torch's caching allocator every tensor has bounds of its own, but no graph can be captured.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    ours_only = [word for part in _KERNEL_NAME_PARTS for word in ("--kernel-name", f"kns={part}")]
     for tool in _SANITIZER_TOOLS:
-        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=s5_"]
+        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *ours_only]
         subprocess.run(
             [*sanitizer, *_command("smoke without graphs", path, dry_run)], env=environment, check=True
         )

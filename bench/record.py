@@ -7,27 +7,77 @@ import json
 import platform
 import re
 import subprocess
+import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from bench import upstream
+from bench.cases import CASES
+
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "bench" / "results"
 
+
+def _triton(op: str) -> tuple[str, ...]:
+    return "ssmkernels/ops/triton_*.py", f"ssmkernels/ops/{op}/triton*.py"
+
+
+# Each name starts with the op, as a case's `ops` spell it. The headers that these files include count too.
 KERNEL_SOURCES = {
-    "cpu": {"s5_scan, C++": ("csrc/math/*.h", "csrc/cpu/*")},
-    "cuda": {"s5_scan, Triton": ("ssmkernels/ops/triton_*.py", "ssmkernels/ops/s5_scan/triton*.py")},
+    "cpu": {
+        "selective_scan, C++": ("csrc/cpu/selective_*.cpp", "csrc/cpu/matrix.cpp"),
+        "causal_conv1d, C++": ("csrc/cpu/conv_*ward.cpp", "csrc/cpu/matrix.cpp"),
+        "causal_conv1d_update, C++": ("csrc/cpu/conv_update.cpp",),
+        "selective_state_update, C++": ("csrc/cpu/state_update.cpp",),
+        "s5_scan, C++": ("csrc/cpu/s5_*.cpp", "csrc/cpu/matrix.cpp"),
+    },
+    "cuda": {
+        "selective_scan, CUDA": ("csrc/cuda/selective_*.cu", "ssmkernels/ops/selective_scan/cuda*.py"),
+        **{
+            f"{op}, Triton": _triton(op)
+            for op in (
+                "selective_scan",
+                "causal_conv1d",
+                "causal_conv1d_update",
+                "selective_state_update",
+                "s5_scan",
+            )
+        },
+    },
 }
-_PACKAGES = ("torch", "triton", "jax", "s5-pytorch", "accelerated-scan")
+_PACKAGES = (
+    *("torch", "triton", "jax", "s5-pytorch", "accelerated-scan"),
+    *("mamba-ssm", "causal-conv1d", "mambapy", "transformers"),
+)
+
+
+def source_files(patterns: Iterable[str]) -> list[Path]:
+    """The files that match, and all that they include."""
+    found: set[Path] = set()
+    waiting = [path for pattern in patterns for path in ROOT.glob(pattern)]
+    while waiting:
+        if (path := waiting.pop().resolve()) not in found and path.exists():
+            found.add(path)
+            names = re.findall(r'^#include "(.+)"', path.read_text(encoding="utf-8"), re.MULTILINE)
+            waiting += [path.parent / name for name in names]
+    return sorted(found)
 
 
 def kernel_hashes(device_type: str) -> dict[str, str]:
-    def digest(patterns: tuple[str, ...]) -> str:
-        paths = sorted(path for pattern in patterns for path in ROOT.glob(pattern))
-        return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
+    return {
+        kernel: hashlib.sha256(b"".join(path.read_bytes() for path in source_files(patterns))).hexdigest()[
+            :12
+        ]
+        for kernel, patterns in KERNEL_SOURCES[device_type].items()
+    }
 
-    return {kernel: digest(patterns) for kernel, patterns in KERNEL_SOURCES[device_type].items()}
+
+def changed_kernels(record: Mapping[str, Any]) -> list[str]:
+    hashes = kernel_hashes(record["device_type"])
+    return [kernel for kernel, digest in hashes.items() if record["kernels"].get(kernel) != digest]
 
 
 def device_name(device: torch.device) -> str:
@@ -44,9 +94,8 @@ def default_path(device: torch.device) -> Path:
 
 
 def _describe(device: torch.device, commit: str | None) -> dict[str, Any]:
-    installed = {
-        package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()
-    }
+    packages = importlib.metadata.distributions(path=[str(upstream.FOLDER), *reversed(sys.path)])
+    installed = {package.name.replace("_", "-"): package.version for package in packages}
     git = ["git", "describe", "--always", "--dirty"]
     return {
         "device": device_name(device),
@@ -62,10 +111,15 @@ def _describe(device: torch.device, commit: str | None) -> dict[str, Any]:
 
 
 def begin(path: Path, device: torch.device, commit: str | None = None) -> None:
-    """Start a record, or go on with one of the same device, kernels and versions."""
+    """Start a record, or go on with one of the same device and versions, less the rows of changed kernels."""
     head = _describe(device, commit)
-    if path.exists() and any(load(path).get(key) != head[key] for key in ("device", "kernels", "versions")):
+    earlier = load(path) if path.exists() else {}
+    if any(earlier.get(key) != head[key] for key in ("device", "versions")):
+        path.unlink(missing_ok=True)
+    elif changed := {kernel.partition(",")[0] for kernel in changed_kernels(earlier)}:
         path.unlink()
+        current = {name for name, case in CASES.items() if changed.isdisjoint(case.ops)}
+        head["rows"] = [row for row in earlier.get("rows", []) if row["case"] in current]
     update(path, **head)
 
 

@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from bench.cases import CASES
 from bench.contest import OURS, Target, is_peer, variant
-from bench.record import kernel_hashes
+from bench.record import changed_kernels
 from bench.runner import GRAPH_PHASES
 
 Row = Mapping[str, Any]
@@ -135,14 +135,14 @@ def _absences(rows: Sequence[Row]) -> Iterator[str]:
                     yield f"- {name} {words} at {tuple(row['shape'])}: {entry[key]}"
 
 
+def _paragraph(lines: list[str]) -> list[str]:
+    return ["", *lines] if lines else []
+
+
 def markdown(record: Mapping[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items() if version)
     lines = [f"# {record['device']}", "", f"{record['date']}, commit {record['commit']}; {versions}."]
-    if changed := [
-        name
-        for name, digest in kernel_hashes(record["device_type"]).items()
-        if record["kernels"].get(name) != digest
-    ]:
+    if changed := changed_kernels(record):
         lines.append(f"Changed since this run: {'; '.join(changed)}.")
     if stages := record.get("stages"):
         lines += ["", *(f"- {name}: {outcome}" for name, outcome in stages.items())]
@@ -154,9 +154,9 @@ def markdown(record: Mapping[str, Any]) -> str:
         for phase, target in targets.items():
             with_forward = phase == "train" and "forward" not in targets
             table = tabulate([_cells(row, phase, with_forward) for row in rows], "keys", "github")
-            lines += ["", f"## {name}, {dtype}, {PHASES[phase]}", "", table, ""]
-            lines += _speed_verdicts(rows, phase, target)
+            verdicts = list(_speed_verdicts(rows, phase, target))
             if phase == "train":
-                lines += _memory_verdicts(rows, target)
-        lines += _absences(rows)
+                verdicts += _memory_verdicts(rows, target)
+            lines += ["", f"## {name}, {dtype}, {PHASES[phase]}", "", table, *_paragraph(verdicts)]
+        lines += _paragraph(list(_absences(rows)))
     return "\n".join(lines) + "\n"

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from bench import gpu, record, report
+from bench import gpu, plot, record, report, smoke
 from bench.cases import CASES
+from ssmkernels.backends import FUSED_BACKENDS_OF
 
 
 def test_a_visit_rehearses_on_the_cpu(tmp_path):
@@ -21,6 +22,12 @@ def test_a_visit_rehearses_on_the_cpu(tmp_path):
             assert entry.get("missing", "ModuleNotFoundError").startswith("ModuleNotFoundError"), (name, row)
     assert saved["sweep"][0]["backward"]
     assert saved["kernels"] == record.kernel_hashes("cpu")
+    plot.draw([saved], tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_smoke_test_has_every_op():
+    assert set(smoke.CALLS) == set(FUSED_BACKENDS_OF)
 
 
 def test_a_stage_survives_the_failure_of_another(tmp_path, monkeypatch):
@@ -30,3 +37,14 @@ def test_a_stage_survives_the_failure_of_another(tmp_path, monkeypatch):
     path = tmp_path / "record.json"
     assert gpu.run(list(scripts), path, dry_run=True, commit="abc") == 1
     assert record.load(path)["stages"] == {"smoke": "FAILED (3): ", "sweep": "done"}
+
+
+def test_a_slow_stage_leaves_time_for_the_next(tmp_path, monkeypatch):
+    scripts = {"smoke": "import time; time.sleep(600)", "timings": "print('done')"}
+    monkeypatch.setattr(gpu, "_command", lambda stage, *_: [sys.executable, "-c", scripts[stage]])
+    monkeypatch.setattr(gpu, "STAGES", {"smoke": 1, "timings": gpu._VISIT_SECONDS})
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    path = tmp_path / "record.json"
+    assert gpu.run(list(scripts), path, dry_run=True, commit="abc") == 1
+    stages = record.load(path)["stages"]
+    assert stages["smoke"].startswith("FAILED: stopped after") and stages["timings"] == "done"

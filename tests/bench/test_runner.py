@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from bench import report, runner
+from bench import record, report, runner
 from bench.cases import CASES
-from bench.contest import OURS, Case, Contest, Setting, Target, differentiated
+from bench.contest import OURS, Case, Contest, Setting, Target, differentiated, variant
 
 SETTING = Setting((1000,), torch.device("cpu"), torch.float32)
+HEAD = {"device": "a CPU", "device_type": "cpu", "date": "", "commit": "", "versions": {}, "kernels": {}}
 
 
 def absent():
@@ -41,13 +42,47 @@ def row(shape, ours, peer):
 
 def test_the_report_keeps_losing_rows_and_names_misses():
     assert CASES["s5_scan"].targets["cpu"] == Target(8, 3)
-    head = {"device": "a CPU", "device_type": "cpu", "date": "", "commit": "", "versions": {}, "kernels": {}}
-    text = report.markdown(head | {"rows": [row([1, 2, 3], 1.0, 0.5), row([4, 5, 6], 1.0, 200.0)]})
+    text = report.markdown(HEAD | {"rows": [row([1, 2, 3], 1.0, 0.5), row([4, 5, 6], 1.0, 200.0)]})
     assert "fast, 500 ms" in text
     assert "Geometric mean: 10.0×; target 8.0×, met" in text
     assert "Least ratio: 0.50×; target 3.0×, **missed**" in text
     assert "absent is missing at (1, 2, 3): not installed" in text
-    assert "Changed since this run: s5_scan, C++" in text
+    assert "Changed since this run: selective_scan, C++; " in text
+
+
+def test_each_phase_has_its_own_fastest_peer_and_a_variant_is_no_peer():
+    contenders = {
+        OURS: {"forward": 1.0, "train": 2.0, "first_call": 1.0, "peak_bytes": 80},
+        variant("channel-last"): {"forward": 0.5, "train": 1.0},
+        "quick forward": {"forward": 13.0, "train": 90.0},
+        "quick backward": {"forward": 20.0, "train": 40.0},
+    }
+    scan = row([1, 2, 3, 4], 1, 1) | {"case": "selective_scan", "state_updates": 60, "contenders": contenders}
+    text = report.markdown(HEAD | {"rows": [scan]})
+    assert "quick forward, 13 s" in text and "quick backward, 40 s" in text and "500 ms, 26.0×" in text
+    assert "Geometric mean: 13.0×; target 12.0×, met" in text
+    assert "Geometric mean: 20.0×; target 30.0×, **missed**" in text
+    assert "state update at (1, 2, 3, 4): 0.50; target at most 0.60, met" in text
+
+
+def test_a_record_keeps_the_rows_of_unchanged_kernels(tmp_path):
+    path = tmp_path / "record.json"
+    record.begin(path, SETTING.device)
+    kernels = record.load(path)["kernels"] | {"causal_conv1d, C++": "older"}
+    record.update(path, kernels=kernels, rows=[{"case": name} for name in ("nn.Mamba", "selective_scan")])
+    record.begin(path, SETTING.device)
+    assert record.load(path)["rows"] == [{"case": "selective_scan"}]
+
+
+def test_every_kernel_has_a_hash_of_its_sources():
+    tables = record.KERNEL_SOURCES.values()
+    hashed = record.source_files(pattern for table in tables for each in table.values() for pattern in each)
+    kernels = ("csrc/cpu/*.cpp", "csrc/cuda/selective*", "csrc/math/*", "ssmkernels/ops/**/triton*.py")
+    assert {path.resolve() for pattern in kernels for path in record.ROOT.glob(pattern)} <= set(hashed)
+    for table in tables:
+        assert {name.partition(",")[0] for name in table} == {
+            op for case in CASES.values() for op in case.ops
+        }
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
