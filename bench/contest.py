@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 OURS = "ssmkernels"
-_MOST_PEER_BYTES = 6e9  # on a CPU, where running out of memory ends the process
+_MOST_PEER_BYTES = 3.5e9  # on a CPU, where running out of memory ends the process
 
 
 def variant(words: str) -> str:
@@ -113,4 +113,6 @@ def autocast(setting: Setting) -> torch.autocast:
 
 def require_memory(needed_bytes: float, device: torch.device) -> None:
     if device.type == "cpu" and needed_bytes > _MOST_PEER_BYTES:
-        raise MemoryError(f"it would need about {needed_bytes / 1e9:.0f} GB")
+        raise MemoryError(
+            f"it would need about {needed_bytes / 1e9:.1f} GB of {_MOST_PEER_BYTES / 1e9} allowed"
+        )

@@ -61,7 +61,7 @@ def run(
         slow = [(case, setting) for case, setting in settings if case.compiles]
         in_processes(_compile_ahead, [(c.name, s, name) for c, s in slow for name in c.build(s).contenders])
     rows = [row for row in record.load(path).get("rows", []) if row["case"] not in names]
-    sample_seconds = 0 if tiny else 0.01 if device.type == "cuda" else 0.2
+    sample_seconds = 0 if tiny else 0.01 if device.type == "cuda" else 0.1
     if tiny:
         torch.compiler.set_stance("force_eager")
     # The dtype that the targets are for goes first, in case time runs out.

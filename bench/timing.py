@@ -39,13 +39,14 @@ def medians(
     `estimates` are the times of one call of each, if those are already known.
     """
     once = dict(estimates or {name: seconds_for(run) * run.repeats for name, run in runs.items()})
-    samples: dict[Any, list[float]] = {name: [] for name in runs}
+    slow = {name for name in runs if once[name] > _SLOW_SECONDS}
+    samples = {name: [once[name] / run.repeats] if name in slow else [] for name, run in runs.items()}
     for turn in range(rounds):
         for name, run in runs.items():
-            if once[name] < _SLOW_SECONDS:
+            if name not in slow:
                 # Not counted: it refills the caches and the heap that the run before it emptied.
                 once[name] = seconds_for(run) * run.repeats
-            elif turn % 3:
+            elif turn % 3 < 2:
                 continue
             samples[name].append(seconds_for(run, math.ceil(sample_seconds / once[name]) or 1))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -31,10 +31,6 @@ def _build(transpose_twin: bool, setting: Setting) -> Contest:
         return in_training(model, recipe, data, setting)
 
     peers = mamba_layer.peers_on(setting.device)
-    if setting.device.type == "cpu":
-        peers["mambapy, looping at length 1"] = lambda layer: mamba_layer.as_mambapy(
-            layer, layer.d_model == 1
-        )
     return Contest(
         {
             OURS: lambda: in_training(copy.deepcopy(start), recipe, data, setting),

@@ -20,8 +20,8 @@ SHAPES = [
     (32, 321, 1024, 64),
     (672, 256, 1, 256),
 ]
-# Batches at which the fastest peer's forward with backward takes about a second on two cores.
-_CPU_BATCHES = [4, 1, 64, 12, 672]
+# At these batches the fastest peer trains in up to a second on two cores, and the loops fit in memory.
+_CPU_BATCHES = [2, 1, 64, 8, 672]
 _TRITON = variant("Triton alone")
 
 

@@ -74,7 +74,7 @@ def _state_bytes(inputs: Sequence[Tensor]) -> int:
 def _jax(inputs: Sequence[Tensor], d_out: Tensor, rematerialise: bool, unroll: int) -> Contender:
     import jax
 
-    require_memory((2 if rematerialise else 5) * _state_bytes(inputs), d_out.device)
+    require_memory((2 if rematerialise else 4) * _state_bytes(inputs), d_out.device)
 
     def scan(step: Any, drive: Any, A: Any, B: Any, C: Any) -> Any:
         advance, shape = _stepper(A, jax.numpy.exp)
@@ -97,7 +97,7 @@ def _walk(state: Tensor, A: Tensor, *sequences: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _loop(inputs: Sequence[Tensor], d_out: Tensor, compile_steps: bool) -> Contender:
-    require_memory(4 * _state_bytes(inputs), d_out.device)
+    require_memory((2 if compile_steps else 4) * _state_bytes(inputs), d_out.device)
     walk = compiled(_walk) if compile_steps else _walk
 
     def scan(step: Tensor, drive: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
