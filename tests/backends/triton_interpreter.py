@@ -1,5 +1,8 @@
 """Makes Triton's interpreter fast enough for the tests, and closer to a GPU. Tried on Triton 3.6 and 3.9."""
 
+import dataclasses
+import functools
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -13,6 +16,8 @@ def install():
     interpreter.InterpretedFunction.__call__ = _call_device_function
     _round_to_nearest_bfloat16()
     _type_comparisons_as_masks()
+    _reduce_by_xor_in_numpy()
+    _drop_overflow_checks()
 
 
 def _allow_tensors_as_indices():
@@ -47,12 +52,34 @@ def _fma_with_one_rounding(self, x, y, z):
     return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
 
 
+_patch_for = functools.cache(interpreter._patch_lang)
+
+
 def _call_device_function(self, *args, **kwargs):
     """The stock call patches all of `triton.language` again each time, which takes most of a kernel's run."""
     if not self.fn.__module__.startswith("ssmkernels"):
-        interpreter._patch_lang(self.fn)
+        _patch_for(self.fn)
     with np.errstate(all="ignore"):  # A GPU overflows in silence, and kernels discard such values by `where`.
         return self.rewrite()(*args, **kwargs)
+
+
+def _reduce_by_xor_in_numpy():
+    """`tl.flip` is made of such reductions, which the stock code takes one element at a time."""
+    reduce = interpreter.ReduceOps.generic_reduce
+
+    def reduce_quickly(self, operands):
+        if self.combine_fn is not tl.standard._xor_combine:
+            return reduce(self, operands)
+        result = np.bitwise_xor.reduce(operands[0].handle.data, self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(result, operands[0].dtype)
+
+    interpreter.ReduceOps.generic_reduce = reduce_quickly
+
+
+def _drop_overflow_checks():
+    """Each integer operation computes a condition for an assertion that only debug mode would make."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def _round_to_nearest_bfloat16():

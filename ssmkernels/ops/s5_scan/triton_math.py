@@ -26,19 +26,6 @@ def _exp_and_expm1(x):
 
 
 @triton.jit
-def _sin_cos_up_to_sign(angle):
-    """±(sin, cos). The hardware's sine is good to 4e-7 absolute, which a long memory would multiply."""
-    half_turns = tl.fma(angle, 0.318309886, 12582912.0) - 12582912.0
-    angle = tl.fma(half_turns, 8.74227766e-8, tl.fma(half_turns, -3.14159274, angle))
-    # Past 2^22 turns float32 holds no phase, and the reduction leaves the polynomials' range.
-    angle = tl.clamp(angle, -1.7, 1.7)
-    square = angle * angle
-    sin = -0.166666597 + square * (0.00833306648 + square * (-0.000198094334 + square * 2.60510637e-6))
-    cos = 0.0416666567 + square * (-0.00138885831 + square * (2.4769919e-5 + square * -2.62020279e-7))
-    return angle + angle * square * sin, 1.0 + square * (-0.5 + square * cos)
-
-
-@triton.jit
 def _bilinear_factor(Lambda, delta):
     return cx.reciprocal((1.0 - 0.5 * delta * Lambda[0], -0.5 * delta * Lambda[1]))
 
@@ -53,7 +40,7 @@ def discretize(mode, delta, BILINEAR: tl.constexpr):
         return (1.0 + change[0], change[1]), gain
     else:
         modulus, modulus_m1 = _exp_and_expm1(delta * Lambda[0])
-        sin, cos = _sin_cos_up_to_sign(delta * (0.5 * Lambda[1]))
+        sin, cos = cx.sin_cos_up_to_sign(delta * (0.5 * Lambda[1]))
         chord = 2.0 * modulus * sin
         decay = modulus - chord * sin, chord * cos
         return decay, cx.mul((modulus_m1 - chord * sin, decay[1]), inverse)
