@@ -1,6 +1,6 @@
 """Fused state-space kernels for PyTorch."""
 
-from ssmkernels import nn
+from ssmkernels import compat, nn
 from ssmkernels.backends import backend
 from ssmkernels.ops.causal_conv1d import causal_conv1d_fn
 from ssmkernels.ops.causal_conv1d_update import causal_conv1d_update
@@ -14,6 +14,7 @@ __all__ = [
     "backend",
     "causal_conv1d_fn",
     "causal_conv1d_update",
+    "compat",
     "mamba_inner_fn",
     "nn",
     "s5_scan",

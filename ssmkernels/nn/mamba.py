@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssmkernels.nn.mamba_step import decode
 from ssmkernels.nn.submodules import is_plain, project
 from ssmkernels.ops.causal_conv1d import causal_conv1d_fn
 from ssmkernels.ops.checks import FLOATS, INTEGERS, check_shape, check_tensor
@@ -55,6 +56,8 @@ class Mamba(nn.Module):
         layer_idx: the layer's key in `InferenceParams.key_value_memory_dict`.
         checkpoint_lvl: with 1, the backward pass recomputes u and the step sizes rather than keep them.
     """
+
+    checkpoint_lvl = 0  # For layers that mamba-ssm pickled.
 
     def __init__(
         self,
@@ -162,8 +165,6 @@ class Mamba(nn.Module):
         # The one-token kernels have no backward pass, and would skip a wrapper around conv1d.
         if self._needs_gradient(hidden_states) or not is_plain(self.conv1d):
             return self._run(hidden_states, None, (conv_state, ssm_state), True), conv_state, ssm_state
-        from ssmkernels.nn.mamba_step import decode
-
         return decode(self, hidden_states[:, 0], conv_state, ssm_state)[:, None], conv_state, ssm_state
 
     def allocate_inference_cache(
