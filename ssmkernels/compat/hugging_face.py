@@ -4,11 +4,13 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+
+import torch
 
 from ssmkernels.compat.aliases import VERSIONS
 from ssmkernels.nn.submodules import is_plain
@@ -95,20 +97,35 @@ class _AdaptOnImport(MetaPathFinder):
 
 def _look_up_again(module: ModuleType) -> None:
     """A model's module chooses its kernels as it is imported. Make one that already was choose again."""
-    names = vars(module)
-    if "causal_conv1d_fn" not in names:
+    if "causal_conv1d_fn" not in vars(module):
         return
-    renewed = {}
-    for name, value in names.items():
-        if inspect.isfunction(value) and _DECORATOR in value.__code__.co_qualname:
-            choice = inspect.getclosurevars(value).nonlocals
-            if choice.get("package") in VERSIONS and {"func_name", "torch_function"} <= choice.keys():
-                decorate = value.__globals__[_DECORATOR](choice["func_name"], choice["package"])
-                renewed[name] = decorate(choice["torch_function"])
-    names.update(renewed)
+    renewed = [name for name, value in vars(module).items() if _renew(_dispatcher_in(value))]
     if "causal_conv1d_fn" not in renewed:
         warnings.warn(
             f"{module.__name__} chose its kernels before ssmkernels.compat.install(), and will not use "
             "ssmkernels; call install() before importing the model",
             stacklevel=4,
         )
+
+
+def _dispatcher_in(value: object) -> Any:
+    """The closure that holds transformers' choice of a kernel, if `value` is one or wraps one."""
+    if isinstance(value, torch.nn.Module):
+        value = _captured_by(type(value).forward).get("func")
+    return value if inspect.isfunction(value) and _DECORATOR in value.__code__.co_qualname else None
+
+
+def _renew(dispatcher: Any) -> bool:
+    """Change the closure in place, because the model's classes hold references to it as well."""
+    choice = _captured_by(dispatcher)
+    if choice.get("package") not in VERSIONS or not {"func_name", "torch_function"} <= choice.keys():
+        return False
+    decorate = dispatcher.__globals__[_DECORATOR](choice["func_name"], choice["package"])
+    fresh = _dispatcher_in(decorate(choice["torch_function"]))
+    for old, new in zip(dispatcher.__closure__, fresh.__closure__, strict=True):
+        old.cell_contents = new.cell_contents
+    return True
+
+
+def _captured_by(function: object) -> Mapping[str, Any]:
+    return inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}

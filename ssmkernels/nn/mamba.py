@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssmkernels.nn.mamba_step import decode
-from ssmkernels.nn.submodules import is_plain, project
+from ssmkernels.nn.submodules import is_plain, project, project_parts
 from ssmkernels.ops.causal_conv1d import causal_conv1d_fn
 from ssmkernels.ops.checks import FLOATS, INTEGERS, check_shape, check_tensor
 from ssmkernels.ops.linear import linear
-from ssmkernels.ops.mamba_inner.mixer import Mixer, mix
+from ssmkernels.ops.mamba_inner.mixer import Mixer, mix, mix_one_channel
 
 
 @dataclasses.dataclass
@@ -232,8 +232,11 @@ class Mamba(nn.Module):
             widen, delta_bias = functools.partial(linear, weight=self.dt_proj.weight), self.dt_proj.bias
         else:
             widen, delta_bias = self.dt_proj, None
+        mixer = Mixer(convolve, self._select, widen, self.rates(), self.D, delta_bias)
+        if self.d_inner == 1 and states is None and seq_idx is None and self._selects_linearly():
+            return project(self.out_proj, mix_one_channel(mixer, x, z).mT)
         y = mix(
-            Mixer(convolve, self._select, widen, self.rates(), self.D, delta_bias),
+            mixer,
             x,
             z,
             self.checkpoint_lvl == 1 and all(map(is_plain, (self.conv1d, self.x_proj, self.dt_proj))),
@@ -249,7 +252,7 @@ class Mamba(nn.Module):
 
     def _project_in(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """x and z, (batch, d_inner, length) with channels last in memory."""
-        x, z = project(self.in_proj, hidden_states).chunk(2, -1)
+        x, z = project_parts(self.in_proj, hidden_states, [self.d_inner, self.d_inner])
         return x.mT, z.mT
 
     def _convolve(self, x: Tensor, history: Tensor | None, seq_idx: Tensor | None) -> Tensor:
@@ -262,8 +265,11 @@ class Mamba(nn.Module):
         out = conv(x if history is None else torch.cat([history, x], 2))
         return F.silu(out[..., start : start + x.shape[2]])
 
+    def _selects_linearly(self) -> bool:
+        return is_plain(self.x_proj) and self.x_proj.bias is None
+
     def _select(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        low_rank, B, C = project(self.x_proj, u).split([self.dt_rank, self.d_state, self.d_state], -1)
+        low_rank, B, C = project_parts(self.x_proj, u, [self.dt_rank, self.d_state, self.d_state])
         return low_rank, B.mT, C.mT
 
 

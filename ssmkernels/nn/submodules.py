@@ -3,11 +3,13 @@
 Fused paths read weights, which would skip a LoRA adapter, a quantised replacement, a pruning mask or a hook.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from ssmkernels.nn.linear import Linear
-from ssmkernels.ops.linear import linear
+from ssmkernels.ops.linear import linear, linear_parts
 
 _PLAIN_TYPES = (nn.Linear, Linear, nn.Conv1d)
 
@@ -26,3 +28,10 @@ def is_plain(module: nn.Module) -> bool:
 def project(module: nn.Linear, x: Tensor) -> Tensor:
     """`module(x)`."""
     return linear(x, module.weight, module.bias) if is_plain(module) else module(x)
+
+
+def project_parts(module: nn.Linear, x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    """`module(x).split(sizes, -1)`."""
+    if is_plain(module):
+        return linear_parts(x, module.weight, module.bias, sizes)
+    return module(x).split(sizes, -1)

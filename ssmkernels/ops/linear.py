@@ -4,7 +4,7 @@ torch sends float32 products to MKL, which reaches half of oneDNN's rate on AMD 
 fused, those products are most of a layer's time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from ssmkernels.ops.operators import is_traced, is_transformed
 
 # Under this many multiply-adds, oneDNN's set-up costs more than it saves.
 _SMALLEST_PRODUCT = 4_000_000
+# Under this many elements, joining gradients costs less than launching more products.
+_SMALLEST_JOIN = 2_000_000
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -23,6 +25,29 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _suits_onednn(x, weight, bias):
         return F.linear(x, weight, bias)
     return _OneDnnLinear.apply(x.contiguous(), weight.contiguous(), bias)
+
+
+def linear_parts(x: Tensor, weight: Tensor, bias: Tensor | None, sizes: list[int]) -> Sequence[Tensor]:
+    """`linear(x, weight, bias).split(sizes, -1)`, by one product for each part where that trains faster.
+
+    The parts' gradients then need no joining. Instead those of `x` are added, and those of `weight` joined.
+    """
+    outputs, inputs = weight.shape
+    if not (
+        torch.is_grad_enabled()
+        and (x.requires_grad or weight.requires_grad)
+        and outputs >= 2 * (len(sizes) - 1) * inputs
+        # A compiled graph serves all lengths, and has no launches to save.
+        and (
+            is_traced(x)
+            or (x.numel() >= 2 * inputs * inputs and x.numel() // inputs * outputs >= _SMALLEST_JOIN)
+        )
+    ):
+        return linear(x, weight, bias).split(sizes, -1)
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        x = x.to(torch.get_autocast_dtype(x.device.type))  # Once, and not for each part.
+    biases = [None] * len(sizes) if bias is None else bias.split(sizes)
+    return [linear(x, *part) for part in zip(weight.split(sizes), biases, strict=True)]
 
 
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -52,10 +77,26 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 def _weight_gradient(multiply: Callable[[Tensor, Tensor], Tensor], d_rows: Tensor, rows: Tensor) -> Tensor:
     """d_rowsᵀ @ rows. oneDNN copies a transposed left operand, so the narrower of the two goes there."""
     (count, outputs), inputs = d_rows.shape, rows.shape[1]
+    if multiply is product and _suits_convolution(count, outputs, inputs):
+        return _filter_gradient(d_rows, rows)
     # Turning the result back runs on one thread, at about four times the cost for each element.
     if count * (outputs - inputs) <= 4 * outputs * inputs:
         return multiply(d_rows.t(), rows)
     return multiply(rows.t(), d_rows).t()
+
+
+def _suits_convolution(count: int, outputs: int, inputs: int) -> bool:
+    # With one thread, torch keeps 1 × 1 convolutions from oneDNN.
+    return count >= 1024 and min(outputs, inputs) >= 128 and torch.get_num_threads() > 1
+
+
+def _filter_gradient(d_rows: Tensor, rows: Tensor) -> Tensor:
+    """d_rowsᵀ @ rows as a 1 × 1 convolution's gradient, which transposes nothing and takes a fifth less."""
+    d_image, image = (matrix.contiguous()[None, None].permute(0, 3, 1, 2) for matrix in (d_rows, rows))
+    filters = rows.new_empty(d_rows.shape[1], rows.shape[1], 1, 1)
+    return torch.ops.aten.convolution_backward(
+        d_image, image, filters, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [False, True, False]
+    )[1].flatten(1)
 
 
 class _OneDnnLinear(torch.autograd.Function):

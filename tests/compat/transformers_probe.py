@@ -1,7 +1,7 @@
 """Runs small random transformers models and saves what they give. `install()` lasts, so this is a script.
 
-python transformers_probe.py FOLDER          plain PyTorch to plain.pt, then installs, and again to late.pt
-python -m ssmkernels.compat transformers_probe.py FOLDER                                        to early.pt
+Its argument is a folder. Under `python -m ssmkernels.compat` it writes early.pt there. Otherwise it writes
+plain.pt, installs, and writes late.pt.
 """
 
 import sys
