@@ -35,3 +35,10 @@ def peak_bytes(work, device):
 
 def total_bytes(tensors):
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def bytes_kept(work):
+    """The memory on the CPU that the result of `work()` keeps alive, its graph included."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        _result = work()
+    return sum(event.nbytes() for event in profile.kineto_results.events() if event.name() == "[memory]")

@@ -64,6 +64,13 @@ def test_shapes(rows, features, outputs):
     assert_like_torch(make_inputs(rows, features, outputs))
 
 
+@pytest.mark.parametrize("incoming", [random_gradient, lambda _, out: out.new_ones(()).expand(out.shape)])
+def test_weight_gradient_as_a_convolution(incoming, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert linear_module._suits_convolution(1030, 131, 129)
+    assert_like_torch(make_inputs((2, 515), 129, 131), incoming)
+
+
 def test_without_a_bias():
     inputs = make_inputs()
     del inputs["bias"]

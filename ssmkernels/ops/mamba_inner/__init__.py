@@ -87,6 +87,8 @@ def mamba_inner_fn(
     def coefficients(given: Any, projected: Tensor, bias: Tensor | None, rms_weight: Tensor | None) -> Tensor:
         if given is None:
             given = _time_last(projected if bias is None else projected + bias, A.is_complex())
+        if rms_weight is None:
+            return given
         return _normalise(given, rms_weight, b_c_dt_rms_eps, -1 if given.ndim == 2 else -2)
 
     def select(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,7 +101,8 @@ def mamba_inner_fn(
         )
 
     def widen(low_rank: Tensor) -> Tensor:
-        return _normalise(_project(low_rank, delta_proj_weight), dt_rms_weight, b_c_dt_rms_eps, -1)
+        delta = _project(low_rank, delta_proj_weight)
+        return delta if dt_rms_weight is None else _normalise(delta, dt_rms_weight, b_c_dt_rms_eps, -1)
 
     mixer = Mixer(convolve, select, widen, A, D, delta_bias, delta_softplus)
     y = mix(mixer, *_halves(xz), checkpoint_lvl == 1, seq_idx=seq_idx)
@@ -127,9 +130,7 @@ def _time_last(projected: Tensor, is_complex: bool) -> Tensor:
     return projected.mT
 
 
-def _normalise(x: Tensor, weight: Tensor | None, eps: float, dim: int) -> Tensor:
-    if weight is None:
-        return x
+def _normalise(x: Tensor, weight: Tensor, eps: float, dim: int) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
     rows = F.rms_norm(x.movedim(dim, -1).to(wide), weight.shape, weight.to(wide), eps)
     return rows.movedim(-1, dim).to(x.dtype)

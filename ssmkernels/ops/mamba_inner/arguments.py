@@ -33,6 +33,8 @@ def check_arguments(
             )
 
     check("conv1d_weight", conv1d_weight, channels, 1, "taps")
+    if conv1d_weight.shape[2] == 0:
+        raise ValueError(f"conv1d_weight has shape {tuple(conv1d_weight.shape)}; expected at least one tap")
     check("A", A, channels, "state")
     check("delta_proj_weight", delta_proj_weight, channels, "rank")
     check("out_proj_weight", out_proj_weight, "features", channels)
