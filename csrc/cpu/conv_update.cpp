@@ -4,8 +4,6 @@
 // float32 before it writes to the state.
 #include "conv_update.h"
 
-#include <memory>
-
 #include "exp2.h"
 #include "runtime.h"
 // The formulas need the lane type's functions first.
@@ -20,10 +18,11 @@ class Run {
   const ConvUpdate& p_;
   const int64_t vectors_, history_;  // A row of the scratch has `vectors_` vectors.
   Floats *const bias_, *const taps_, *const window_, *const out_;
+  int64_t first_of_filter_ = -1;
 
  public:
   // Without a ring every sample that is kept moves, so all of them join the window.
-  static int64_t history(const ConvUpdate& p) { return p.counts || p.slots == 0 ? p.width - 1 : p.kept; }
+  static int64_t history(const ConvUpdate& p) { return p.counts.data || p.slots == 0 ? p.width - 1 : p.kept; }
   static int64_t scratch_rows(const ConvUpdate& p) { return 1 + p.width + history(p) + 2 * p.length; }
 
   Run(const ConvUpdate& p, int64_t vectors, Floats* scratch)
@@ -35,17 +34,19 @@ class Run {
         window_(taps_ + p.width * vectors),
         out_(window_ + (history_ + p.length) * vectors) {}
 
-  void update(int64_t row, int64_t first) const {
+  void update(int64_t row, int64_t first) {
     const int64_t count = std::min(vectors_ * kLanes, p_.channels - first);
     const int64_t slot = slot_of(row, p_.indices, p_.slots);
     if (slot < 0) {
       std::fill_n(out_, p_.length * vectors_, Floats{});
     } else {
-      read(p_.weight.rectangle(count, p_.width, first, 0), taps_);
-      if (p_.bias.data) p_.bias.line(count, first).read(bias_, 0);
+      if (std::exchange(first_of_filter_, first) != first) {
+        read(p_.weight.rectangle(count, p_.width, first, 0), taps_);
+        if (p_.bias.data) p_.bias.line(count, first).read(bias_, 0);
+      }
       read(p_.x.rectangle(count, p_.length, row, first, 0), window_ + history_ * vectors_);
-      if (p_.counts)
-        turn_ring(slot, first, count, p_.counts[row]);
+      if (p_.counts.data)
+        turn_ring(slot, first, count, integer(p_.counts, row));
       else
         shift(p_.state.rectangle(count, p_.kept, slot, first, 0));
       convolve(ceil_div(count, kLanes));
@@ -107,11 +108,11 @@ SSM_EXPORT int causal_conv1d_update(const ConvUpdate* problem) {
   const int64_t runs = ceil_div(p.channels, vectors * kLanes), tasks = p.batch * runs;
   const int64_t threads = std::min(tasks, useful_threads(p.threads, p.batch * p.channels * p.length));
   return status_of([&] {
-    const std::unique_ptr<Floats[]> scratch(new Floats[threads * rows * vectors]);
+    const Scratch<Floats> scratch(threads * rows * vectors);
     parallel_for(threads, threads, [&](int64_t share) {
-      const Run run(p, vectors, scratch.get() + share * rows * vectors);
+      Run run(p, vectors, scratch + share * rows * vectors);
       for (int64_t task = tasks * share / threads; task < tasks * (share + 1) / threads; ++task)
-        run.update(task / runs, task % runs * vectors * kLanes);
+        run.update(task % p.batch, task / p.batch * vectors * kLanes);
     });
   });
 }

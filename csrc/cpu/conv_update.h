@@ -8,11 +8,11 @@ namespace ssm {
 // What ssmkernels/ops/causal_conv1d_update/native.py packs.
 struct ConvUpdate {
   int64_t threads, slots, channels, kept, batch, length, width, silu;
-  const int64_t *counts, *indices;
   Strided<3> state;   // (slots, channels, kept)
-  Strided<3> x, out;  // (batch, channels, length)
+  Strided<3> x;       // (batch, channels, length)
   Strided<2> weight;  // (channels, width)
-  Strided<1> bias;
+  Strided<1> bias, counts, indices;
+  Strided<3> out;
 };
 
 }  // namespace ssm

@@ -8,8 +8,6 @@ namespace ssm {
 // What ssmkernels/ops/selective_state_update/native.py packs.
 struct StateUpdate {
   int64_t threads, slots, batch, heads, heads_per_group, width, size, softplus;
-  const int64_t* indices;
-  char* out;         // (batch, heads, width), dense, in the dtype of x
   Strided<4> state;  // (slots, heads, width, size)
   Strided<3> x, dt;  // (batch, heads, width)
   Strided<3> A;      // (heads, width, size)
@@ -17,6 +15,8 @@ struct StateUpdate {
   Strided<2> D;      // (heads, width)
   Strided<3> z;
   Strided<2> dt_bias;
+  Strided<1> indices;
+  Strided<3> out;
 };
 
 }  // namespace ssm

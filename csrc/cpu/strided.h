@@ -1,4 +1,4 @@
-// A tensor of any dtype and strides, as the decoding kernels receive it.
+// A tensor of any dtype and strides, as ssmkernels/ops/strided_call.py packs it.
 #pragma once
 
 #include "matrix.h"
@@ -9,7 +9,7 @@ template <int Rank>
 struct Strided {
   char* data;  // null for an absent argument
   DType dtype;
-  int64_t strides[Rank];  // Strides count elements.
+  int64_t strides[4];  // The first `Rank` are used. Strides count elements.
 
   template <class... Index>
   char* at(Index... indices) const {
@@ -32,10 +32,15 @@ struct Strided {
   }
 };
 
+// Integers arrive as dense int64.
+inline int64_t integer(const Strided<1>& integers, int64_t index) {
+  return reinterpret_cast<const int64_t*>(integers.data)[index];
+}
+
 // The slot of a pool that a row uses, or -1. Python has refused indices past the pool, but another thread
 // could have changed them since.
-inline int64_t slot_of(int64_t row, const int64_t* indices, int64_t slots) {
-  const int64_t slot = indices ? indices[row] : row;
+inline int64_t slot_of(int64_t row, const Strided<1>& indices, int64_t slots) {
+  const int64_t slot = indices.data ? integer(indices, row) : row;
   return slot >= 0 && slot < slots ? slot : -1;
 }
 

@@ -1,6 +1,6 @@
 """A kernel that overwrites states and has no backward, as one operator for eager and for traced calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,20 @@ from ssmkernels import backends
 from ssmkernels.ops import operators
 from ssmkernels.ops.fused import KernelModules, schema_types
 
+Kernel = Callable[..., None]
+Kernels = dict[str, Kernel]  # for one signature, by back end
+
+_ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+_MOST_SIGNATURES = 1024
+
 
 class InPlaceOp:
     """Runs the kernels that lie in the package of `problem_type`. Each back end's module there has
 
-        update(problem, out)
+        prepare(problem, out) -> kernel, to be called with a problem's tensors and then its output
+
+    Decoding repeats one call on new values, and checking it takes longer than running it. So checks and
+    kernels are remembered by signature: the options, and everything about each tensor but its memory.
 
     A backward pass that reaches the output raises, so callers need no `torch.no_grad` and lose no gradient
     in silence.
@@ -22,7 +31,7 @@ class InPlaceOp:
     Args:
         name: the op's key in `backends.FUSED_BACKENDS_OF`.
         problem_type: a named tuple of arguments: the states, the main input, the other tensors, then options.
-        recheck: checks a problem that a traced program rebuilt from new inputs, and restores its form.
+        check: takes a problem, and looks at nothing but its signature.
         allocate: takes a problem, and returns its output unfilled.
         states: how many of the leading fields are overwritten.
     """
@@ -31,13 +40,14 @@ class InPlaceOp:
         self,
         name: str,
         problem_type: Any,
-        recheck: Callable[[Any], Any],
+        check: Callable[[Any], None],
         allocate: Callable[[Any], Tensor],
         states: int = 1,
     ) -> None:
         self._name, self._problem_type, self._states = name, problem_type, states
-        self._recheck, self._allocate = recheck, allocate
-        self._kernels = KernelModules(problem_type.__module__.rpartition(".")[0])
+        self._check, self._allocate = check, allocate
+        self._modules = KernelModules(problem_type.__module__.rpartition(".")[0])
+        self._known: dict[Hashable, Kernels] = {}
         fields = schema_types(problem_type)
         self._tensors = sum(kind.startswith("Tensor") for kind in fields.values())
         fields |= {field: f"Tensor(a{i}!)" for i, field in enumerate(problem_type._fields[:states])}
@@ -46,51 +56,92 @@ class InPlaceOp:
             name, schema, self._run_traced, self._allocate_traced, autograd=self._guard_traced
         )
 
-    def run(self, problem: Any, backend: str) -> Tensor:
-        """The output of a checked problem."""
-        if operators.is_traced(problem[self._states]) or type(problem[0]) is not Tensor:
-            return self._operator(*problem, backend)
-        return self._guard(problem, self._update, backend)
+    def check(self, problem: Any) -> Kernels | None:
+        """Returns what `run` needs: None if the call must go through torch's dispatcher."""
+        if operators.is_traced(problem[self._states]) or (signature := self._signature(problem)) is None:
+            self._check(problem)
+            return None
+        return self._kernels_of(problem, signature)
 
-    def _guard(self, problem: Any, update: Callable[[Any, str], Tensor], backend: str) -> Tensor:
+    def run(self, problem: Any, backend: str, kernels: Kernels | None) -> Tensor:
+        """The output of a checked problem."""
+        if kernels is None:
+            return self._operator(*problem, backend)
+        return self._guard(problem, lambda: self._update(problem, backend, kernels))
+
+    def _signature(self, problem: Any) -> Hashable:
+        """None unless each tensor is ordinary and has in its memory just what it shows."""
+        signature = list(problem[self._tensors :])
+        for t in problem[: self._tensors]:
+            if t is None:
+                signature.append(None)
+            elif (
+                type(t) in _ORDINARY_TYPES
+                and t.layout is torch.strided
+                and not (t.is_nested or t.is_neg() or t._is_zerotensor())
+            ):
+                signature += t.shape, t.stride(), t.dtype, t.device
+            else:
+                return None
+        return tuple(signature)
+
+    def _kernels_of(self, problem: Any, signature: Hashable) -> Kernels:
+        kernels = self._known.get(signature)
+        if kernels is None:
+            self._check(problem)
+            if len(self._known) >= _MOST_SIGNATURES:
+                self._known.clear()
+            kernels = self._known[signature] = {}
+        return kernels
+
+    def _update(self, problem: Any, backend: str, kernels: Kernels) -> Tensor:
+        out = self._allocate(problem)
+        kernel = kernels.get(backend) or kernels.setdefault(backend, self._prepare(problem, backend, out))
+        kernel(*problem[: self._tensors], out)
+        torch._C._increment_version(problem[: self._states])
+        return out
+
+    def _prepare(self, problem: Any, backend: str, out: Tensor) -> Kernel:
+        tensors, prepare = problem[: self._tensors], self._modules[backend].prepare
+        for tensor in tensors[: self._states + 1]:
+            backends.require(self._name, backend, tensor.device, tensor.dtype)
+        if all(tensor is None or tensor.dtype != torch.float64 for tensor in tensors):
+            return prepare(problem, out)
+        kernel = prepare(problem._make((*map(_narrowed, tensors), *problem[self._tensors :])), out)
+        return lambda *given: kernel(*map(_narrowed, given))
+
+    def _guard(self, problem: Any, update: Callable[[], Tensor]) -> Tensor:
         tensors = problem[: self._tensors]
-        wanted = [t for t in tensors if t is not None and t.requires_grad] if torch.is_grad_enabled() else []
-        if not wanted and not operators.is_transformed():
-            return update(problem, backend)
+        train = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+        if not train and not operators.is_transformed():
+            return update()
         for name, state in zip(problem._fields, problem[: self._states], strict=False):
             # Its history would describe values that are gone. Once is enough, however long the decoding.
             if state.requires_grad and getattr(state.grad_fn, "op", None) != self._name:
                 if state.is_leaf:
                     raise ValueError(f"{name} is a leaf that requires grad; expected one to overwrite")
                 _Overwritten.apply(state, self._name)
-        return _NoBackward.apply(self._name, lambda: update(problem, backend), *tensors)
-
-    def _update(self, problem: Any, backend: str) -> Tensor:
-        states = problem[: self._states]
-        plain = problem._make((*map(_for_kernels, problem[: self._tensors]), *problem[self._tensors :]))
-        out = self._allocate(plain)
-        self._kernels[backend].update(plain, out)
-        for state, written in zip(states, plain, strict=False):
-            if written is not state:
-                state.copy_(written)
-        torch._C._increment_version(states)
-        return out
+        return _NoBackward.apply(self._name, update, *tensors)
 
     def _run_traced(self, *fields: Any) -> Tensor:
-        problem, backend = self._recheck(self._problem_type._make(fields[:-1])), fields[-1]
-        for tensor in problem[: self._states + 1]:
-            backends.require(self._name, backend, tensor.device, tensor.dtype)
-        return self._update(problem, backend)
+        """A traced program keeps no check of the public function. The dispatcher has resolved lazy flags."""
+        problem, backend = self._problem_type._make(fields[:-1]), fields[-1]
+        signature = self._signature(problem)
+        if signature is None:
+            self._check(problem)
+        return self._update(
+            problem, backend, {} if signature is None else self._kernels_of(problem, signature)
+        )
 
     def _allocate_traced(self, *fields: Any) -> Tensor:
         return self._allocate(self._problem_type._make(fields[:-1]))
 
     def _guard_traced(self, *fields: Any) -> Tensor:
-        def below_autograd(problem: Any, backend: str) -> Tensor:
+        def update() -> Tensor:
             with torch._C._AutoDispatchBelowAutograd():
-                return self._operator(*problem, backend)
+                return self._operator(*fields)
 
-        return self._guard(self._problem_type._make(fields[:-1]), below_autograd, fields[-1])
+        return self._guard(self._problem_type._make(fields[:-1]), update)
 
 
 def check_no_overlap(name: str, state: Tensor) -> None:
@@ -112,10 +163,13 @@ def deciding_tensor(state: Tensor, x: Tensor) -> Tensor:
     return state if state.dtype == torch.float64 else x
 
 
-def _for_kernels(tensor: Tensor | None) -> Tensor | None:
-    if tensor is not None and tensor.dtype == torch.float64:
-        tensor = tensor.float()
-    return operators.in_memory(tensor)
+def strides_of(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
+    """`rank` strides, which are zero for missing last axes and for an absent tensor."""
+    return (*(() if tensor is None else tensor.stride()), *[0] * rank)[:rank]
+
+
+def _narrowed(tensor: Tensor | None) -> Tensor | None:
+    return tensor.float() if tensor is not None and tensor.dtype == torch.float64 else tensor
 
 
 def _raise_no_backward(gradient: Tensor, op: str) -> Tensor:

@@ -8,16 +8,14 @@ and changes no slot, and the latter leaves its rows and its slot undefined.
 import torch
 from torch import Tensor
 
-from ssmkernels.ops.checks import INTEGERS, check_shape, check_tensor
 from ssmkernels.ops.operators import is_traced
 
 
-def check_indices(name: str, indices: Tensor, x: Tensor, pool: Tensor) -> None:
-    check_tensor(name, indices, INTEGERS, x.device)
-    check_shape(name, indices, x.shape[:1])
-    if not indices.is_cpu or is_traced(indices):
+def check_slots(name: str, indices: Tensor | None, slots: int) -> None:
+    """Check the values of indices that are on the host."""
+    if indices is None or not indices.is_cpu or is_traced(indices):
         return
-    slots, seen = pool.shape[0], set()
+    seen = set()
     for slot in indices.tolist():
         if slot >= slots:
             raise ValueError(f"{name} holds {slot}; expected indices below the pool's {slots} slots")

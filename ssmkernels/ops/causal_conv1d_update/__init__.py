@@ -5,10 +5,10 @@ from torch import Tensor
 from ssmkernels import backends
 from ssmkernels.ops.causal_conv1d.arguments import is_silu
 from ssmkernels.ops.causal_conv1d_update import reference
-from ssmkernels.ops.causal_conv1d_update.problem import Problem, allocate, checked
+from ssmkernels.ops.causal_conv1d_update.problem import Problem, allocate, check
 from ssmkernels.ops.in_place import InPlaceOp, deciding_tensor
 
-_OP = InPlaceOp("causal_conv1d_update", Problem, checked, allocate)
+_OP = InPlaceOp("causal_conv1d_update", Problem, check, allocate)
 
 
 def causal_conv1d_update(
@@ -39,8 +39,7 @@ def causal_conv1d_update(
     Returns:
         out, with the shape and dtype of `x`.
     """
-    problem = checked(
-        Problem(conv_state, x, weight, bias, cache_seqlens, conv_state_indices, is_silu(activation))
-    )
+    problem = Problem(conv_state, x, weight, bias, cache_seqlens, conv_state_indices, is_silu(activation))
+    kernels = _OP.check(problem)
     backend = backends.choose("causal_conv1d_update", deciding_tensor(conv_state, x))
-    return reference.update(problem) if backend == "reference" else _OP.run(problem, backend)
+    return reference.update(problem) if backend == "reference" else _OP.run(problem, backend, kernels)

@@ -11,6 +11,7 @@ from ssmkernels.ops.causal_conv1d_update.problem import Problem
 
 def update(problem: Problem) -> Tensor:
     state, indices, counts = problem.conv_state, problem.conv_state_indices, problem.cache_seqlens
+    pools.check_slots("conv_state_indices", indices, state.shape[0])
     x = problem.x if problem.x.ndim == 3 else problem.x[..., None]
     kept, length = state.shape[2], x.shape[2]
 

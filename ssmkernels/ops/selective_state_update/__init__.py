@@ -5,9 +5,9 @@ from torch import Tensor
 from ssmkernels import backends
 from ssmkernels.ops.in_place import InPlaceOp, deciding_tensor
 from ssmkernels.ops.selective_state_update import reference
-from ssmkernels.ops.selective_state_update.problem import Problem, allocate, checked
+from ssmkernels.ops.selective_state_update.problem import Problem, allocate, check
 
-_OP = InPlaceOp("selective_state_update", Problem, checked, allocate)
+_OP = InPlaceOp("selective_state_update", Problem, check, allocate)
 
 
 def selective_state_update(
@@ -45,6 +45,7 @@ def selective_state_update(
     Returns:
         out, with the shape and dtype of `x`.
     """
-    problem = checked(Problem(state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, bool(dt_softplus)))
+    problem = Problem(state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, bool(dt_softplus))
+    kernels = _OP.check(problem)
     backend = backends.choose("selective_state_update", deciding_tensor(state, x))
-    return reference.update(problem) if backend == "reference" else _OP.run(problem, backend)
+    return reference.update(problem) if backend == "reference" else _OP.run(problem, backend, kernels)

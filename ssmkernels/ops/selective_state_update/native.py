@@ -2,22 +2,21 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ssmkernels.backends.cpu import DTYPE_CODES, call
-from ssmkernels.ops.operators import dense
+from ssmkernels.ops import pools
+from ssmkernels.ops.in_place import Kernel
 from ssmkernels.ops.selective_state_update.problem import Problem, describe
+from ssmkernels.ops.strided_call import StridedCall
 
 
-def update(problem: Problem, out: Tensor) -> None:
-    sizes, strides = describe(problem)
-    indices = problem.state_batch_indices
-    if indices is not None:
-        indices = dense(indices, torch.int64)
-    fields = [*sizes, problem.softplus, 0 if indices is None else indices.data_ptr(), out.data_ptr()]
-    tensor: Any
-    for tensor, its_strides in zip(problem, strides, strict=False):
-        fields += (0, 0) if tensor is None else (tensor.data_ptr(), DTYPE_CODES[tensor.dtype])
-        fields += its_strides
-    call("selective_state_update", *fields)
+def prepare(problem: Problem, out: Tensor) -> Kernel:
+    sizes, strides = describe(problem, out)
+    call = StridedCall("selective_state_update", (*sizes, problem.softplus), (*problem[:-1], out), strides)
+
+    def with_indices(*tensors: Any) -> None:
+        *floats, indices, out = tensors
+        pools.check_slots("state_batch_indices", indices, sizes.slots)
+        call(*floats, indices.long().contiguous(), out)
+
+    return call if problem.state_batch_indices is None else with_indices

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ssmkernels.ops import pools
-from ssmkernels.ops.checks import FLOATS, check_shape, check_tensor
-from ssmkernels.ops.in_place import check_no_overlap
+from ssmkernels.ops.checks import FLOATS, INTEGERS, check_shape, check_tensor
+from ssmkernels.ops.in_place import check_no_overlap, strides_of
 
 
 class Problem(NamedTuple):
@@ -26,7 +25,7 @@ class Problem(NamedTuple):
     softplus: bool
 
 
-def checked(problem: Problem) -> Problem:
+def check(problem: Problem) -> None:
     state, x, dt, A, B, C, D, z, dt_bias, indices, _ = problem
     check_tensor("x", x, FLOATS)
     shape, device = tuple(x.shape), x.device
@@ -59,40 +58,46 @@ def checked(problem: Problem) -> Problem:
             check_tensor(name, given, FLOATS, device)
             check_shape(name, given, expected)
     if indices is not None:
-        pools.check_indices("state_batch_indices", indices, x, state)
-    return problem
+        check_tensor("state_batch_indices", indices, INTEGERS, device)
+        check_shape("state_batch_indices", indices, (batch,))
 
 
 def allocate(problem: Problem) -> Tensor:
     return torch.empty_like(problem.x, memory_format=torch.contiguous_format)
 
 
-def describe(problem: Problem) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
-    """The sizes (slots, batch, heads, heads in a group, width, size), and the strides of each float tensor.
+class Sizes(NamedTuple):
+    slots: int
+    batch: int
+    heads: int
+    heads_per_group: int
+    width: int
+    size: int
 
-    The strides are those of the form with heads and groups. Without heads, each group becomes one.
-    """
-    state, x, dt, A, B, C, D, z, dt_bias = problem[:9]
+
+def describe(problem: Problem, out: Tensor) -> tuple[Sizes, list[tuple[int, ...]]]:
+    """The sizes and each tensor's strides, in the form with heads. If there are none, each group is one."""
+    state, x, dt, A, B, C, D, z, dt_bias, indices, _ = problem
     slots, *channels, size = state.shape
     groups = B.shape[1] if B.ndim == 3 else 1
     heads, width = channels if len(channels) == 2 else (groups, channels[0] // groups)
 
-    def strides(tensor: Tensor | None, head_axis: int, rank: int, per_head: int) -> tuple[int, ...]:
-        if tensor is None:
-            return (0,) * rank
+    def strides(tensor: Tensor | None, rank: int, axis: int, per_head: int) -> tuple[int, ...]:
+        if tensor is None or tensor.ndim == rank:
+            return strides_of(tensor, rank)
         given = tensor.stride()
-        if len(given) == rank:
-            return given
-        return (*given[:head_axis], given[head_axis] * per_head, *given[head_axis:])
+        return (*given[:axis], given[axis] * per_head * (heads > 1), *given[axis:])
 
-    return (slots, x.shape[0], heads, heads // groups, width, size), [
-        strides(state, 1, 4, width),
-        strides(x, 1, 3, width),
-        strides(dt, 1, 3, width),
-        strides(A, 0, 3, width),
-        strides(B, 1, 3, 0),
-        strides(C, 1, 3, 0),
-        strides(D, 0, 2, width),
-        strides(z, 1, 3, width),
-        strides(dt_bias, 0, 2, width),
+    return Sizes(slots, x.shape[0], heads, heads // groups, width, size), [
+        strides(state, 4, 1, width),
+        strides(x, 3, 1, width),
+        strides(dt, 3, 1, width),
+        strides(A, 3, 0, width),
+        strides(B, 3, 1, 0),
+        strides(C, 3, 1, 0),
+        strides(D, 2, 0, width),
+        strides(z, 3, 1, width),
+        strides(dt_bias, 2, 0, width),
+        strides_of(indices, 1),
+        strides(out, 3, 1, width),
     ]

@@ -10,6 +10,7 @@ from ssmkernels.ops.selective_state_update.problem import Problem
 
 def update(problem: Problem) -> Tensor:
     state, indices = problem.state, problem.state_batch_indices
+    pools.check_slots("state_batch_indices", indices, state.shape[0])
     dtype = torch.float64 if torch.float64 in (state.dtype, problem.x.dtype) else torch.float32
     x, step = problem.x.to(dtype), problem.dt.to(dtype)
     if problem.dt_bias is not None:
