@@ -30,8 +30,9 @@ KERNEL_SOURCES = {
     "cpu": {
         "selective_scan, C++": ("csrc/cpu/selective_*.cpp", "csrc/cpu/matrix.cpp"),
         "causal_conv1d, C++": ("csrc/cpu/conv_*ward.cpp", "csrc/cpu/matrix.cpp"),
-        "causal_conv1d_update, C++": ("csrc/cpu/conv_update.cpp",),
-        "selective_state_update, C++": ("csrc/cpu/state_update.cpp",),
+        "causal_conv1d_update, C++": ("csrc/cpu/conv_update.cpp", "csrc/cpu/matrix.cpp"),
+        "selective_state_update, C++": ("csrc/cpu/state_update.cpp", "csrc/cpu/matrix.cpp"),
+        "mamba_token, C++": ("csrc/cpu/mamba_token.cpp",),
         "s5_scan, C++": ("csrc/cpu/s5_*.cpp", "csrc/cpu/matrix.cpp"),
     },
     "cuda": {
@@ -43,6 +44,7 @@ KERNEL_SOURCES = {
                 "causal_conv1d",
                 "causal_conv1d_update",
                 "selective_state_update",
+                "mamba_token",
                 "s5_scan",
             )
         },

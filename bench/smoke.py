@@ -85,7 +85,14 @@ def _causal_conv1d_update(length: int, device: torch.device) -> _Call:
     return lambda: [ssmkernels.causal_conv1d_update(x, own := state.clone(), weight, bias, "silu"), own]
 
 
+def _mamba_step(length: int, device: torch.device) -> _Call:
+    layer = ssmkernels.nn.Mamba(_CHANNELS, device=device, dtype=torch.bfloat16).requires_grad_(False)
+    token = torch.randn(1, 1, _CHANNELS, device=device, dtype=torch.bfloat16)
+    return lambda: list(layer.step(token, *layer.allocate_inference_cache(1, 1)))
+
+
 CALLS = {
+    "Mamba.step": _mamba_step,
     "causal_conv1d_fn": _causal_conv1d,
     "causal_conv1d_update": _causal_conv1d_update,
     "s5_scan": _s5_scan,

@@ -36,6 +36,15 @@ def _selective_state_update_example() -> tuple[Callable[..., Tensor], list[Tenso
     return update, [torch.randn(2, 37, 16), x, dt, -torch.rand(37, 16), B, C, D, z, dt_bias]
 
 
+def _mamba_step_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
+    layer = ssmkernels.nn.Mamba(19).requires_grad_(False)
+
+    def step(token: Tensor, *states: Tensor) -> Tensor:
+        return torch.cat([result.flatten() for result in layer.to(token).step(token, *states)])
+
+    return step, [torch.randn(1, 1, 19), torch.randn(1, 38, 4), torch.randn(1, 38, 16)]
+
+
 def _s5_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     """Both directions, at sizes that fill neither a vector nor a tile."""
     Lambda = torch.stack([-torch.rand(19), 10 * torch.randn(19)], dim=-1)
@@ -56,8 +65,9 @@ _EXAMPLES = {
     "s5_scan": _s5_scan_example,
     "selective_scan_fn": _selective_scan_example,
     "selective_state_update": _selective_state_update_example,
+    "Mamba.step": _mamba_step_example,
 }
-_WITHOUT_BACKWARD = ("causal_conv1d_update", "selective_state_update")
+_WITHOUT_BACKWARD = ("causal_conv1d_update", "selective_state_update", "Mamba.step")
 
 
 def run() -> int:

@@ -60,5 +60,5 @@ CASE = Case(
     largest_random_shape=(2500, 64),
     build=build,
     targets={"cpu": Target(3), "cuda": Target(1.5, graphs_only=True)},
-    ops=["causal_conv1d_update", "selective_state_update"],
+    ops=["mamba_token", "causal_conv1d_update", "selective_state_update"],
 )

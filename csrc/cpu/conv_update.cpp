@@ -5,7 +5,6 @@
 #include "conv_update.h"
 
 #include "exp2.h"
-#include "runtime.h"
 // The formulas need the lane type's functions first.
 #include "../math/activations.h"
 
@@ -99,22 +98,23 @@ class Run {
 
 }  // namespace
 
-SSM_EXPORT int causal_conv1d_update(const ConvUpdate* problem) {
-  const ConvUpdate& p = *problem;
-  if (p.batch == 0 || p.channels == 0 || p.length == 0) return 0;
+void update(const ConvUpdate& p) {
+  if (p.batch == 0 || p.channels == 0 || p.length == 0) return;
   const int64_t rows = Run::scratch_rows(p);
   const int64_t vectors =
       std::clamp<int64_t>(kScratchBytes / sizeof(Floats) / rows, 1, kMostChannels / kLanes);
   const int64_t runs = ceil_div(p.channels, vectors * kLanes), tasks = p.batch * runs;
   const int64_t threads = std::min(tasks, useful_threads(p.threads, p.batch * p.channels * p.length));
-  return status_of([&] {
-    const Scratch<Floats> scratch(threads * rows * vectors);
-    parallel_for(threads, threads, [&](int64_t share) {
-      Run run(p, vectors, scratch + share * rows * vectors);
-      for (int64_t task = tasks * share / threads; task < tasks * (share + 1) / threads; ++task)
-        run.update(task % p.batch, task / p.batch * vectors * kLanes);
-    });
+  const Scratch<Floats> scratch(threads * rows * vectors);
+  parallel_for(threads, threads, [&](int64_t share) {
+    Run run(p, vectors, scratch + share * rows * vectors);
+    for (int64_t task = tasks * share / threads; task < tasks * (share + 1) / threads; ++task)
+      run.update(task % p.batch, task / p.batch * vectors * kLanes);
   });
+}
+
+SSM_EXPORT int causal_conv1d_update(const ConvUpdate* problem) {
+  return status_of([&] { update(*problem); });
 }
 
 }  // namespace ssm

@@ -15,4 +15,6 @@ struct ConvUpdate {
   Strided<3> out;
 };
 
+void update(const ConvUpdate& problem);
+
 }  // namespace ssm

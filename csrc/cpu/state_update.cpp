@@ -5,7 +5,6 @@
 #include "state_update.h"
 
 #include "exp2.h"
-#include "runtime.h"
 // The formulas need the lane type's functions first.
 #include "../math/selective.h"
 
@@ -141,15 +140,16 @@ void update_run(const StateUpdate& p, int64_t row, int64_t head, int64_t first) 
 
 }  // namespace
 
-SSM_EXPORT int selective_state_update(const StateUpdate* problem) {
-  const StateUpdate& p = *problem;
+void update(const StateUpdate& p) {
   const int64_t runs = ceil_div(p.width, kChannels), tasks = p.batch * p.heads * runs;
   const int64_t threads = useful_threads(p.threads, p.batch * p.heads * p.width * (1 + p.size / 8));
-  return status_of([&] {
-    parallel_for(threads, tasks, [&](int64_t task) {
-      update_run(p, task / runs / p.heads, task / runs % p.heads, task % runs * kChannels);
-    });
+  parallel_for(threads, tasks, [&](int64_t task) {
+    update_run(p, task / runs / p.heads, task / runs % p.heads, task % runs * kChannels);
   });
+}
+
+SSM_EXPORT int selective_state_update(const StateUpdate* problem) {
+  return status_of([&] { update(*problem); });
 }
 
 }  // namespace ssm

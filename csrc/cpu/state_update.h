@@ -19,4 +19,6 @@ struct StateUpdate {
   Strided<3> out;
 };
 
+void update(const StateUpdate& problem);
+
 }  // namespace ssm

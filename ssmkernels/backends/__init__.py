@@ -12,10 +12,11 @@ from ssmkernels.backends import cpu, cuda, triton
 BACKENDS = ("cuda", "triton", "cpu", "reference")
 FUSED_BACKENDS_OF = {
     "causal_conv1d_fn": ("cpu",),
-    "causal_conv1d_update": ("cpu",),
+    "causal_conv1d_update": ("triton", "cpu"),
     "s5_scan": ("triton", "cpu"),
     "selective_scan_fn": ("cuda", "triton", "cpu"),
-    "selective_state_update": ("cpu",),
+    "selective_state_update": ("triton", "cpu"),
+    "Mamba.step": ("triton", "cpu"),
 }
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -165,7 +165,7 @@ class Mamba(nn.Module):
         # The one-token kernels have no backward pass, and would skip a wrapper around conv1d.
         if self._needs_gradient(hidden_states) or not is_plain(self.conv1d):
             return self._run(hidden_states, None, (conv_state, ssm_state), True), conv_state, ssm_state
-        return decode(self, hidden_states[:, 0], conv_state, ssm_state)[:, None], conv_state, ssm_state
+        return decode(self, hidden_states, conv_state, ssm_state), conv_state, ssm_state
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **kwargs: Any

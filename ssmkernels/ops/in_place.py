@@ -1,5 +1,6 @@
 """A kernel that overwrites states and has no backward, as one operator for eager and for traced calls."""
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ class InPlaceOp:
         check: takes a problem, and looks at nothing but its signature.
         allocate: takes a problem, and returns its output unfilled.
         states: how many of the leading fields are overwritten.
+        dense: the fields that the kernels need contiguous. They get no field in float64.
     """
 
     def __init__(
@@ -43,9 +45,10 @@ class InPlaceOp:
         check: Callable[[Any], None],
         allocate: Callable[[Any], Tensor],
         states: int = 1,
+        dense: Sequence[str] = (),
     ) -> None:
         self._name, self._problem_type, self._states = name, problem_type, states
-        self._check, self._allocate = check, allocate
+        self._check, self._allocate, self._dense = check, allocate, dense
         self._modules = KernelModules(problem_type.__module__.rpartition(".")[0])
         self._known: dict[Hashable, Kernels] = {}
         fields = schema_types(problem_type)
@@ -53,7 +56,11 @@ class InPlaceOp:
         fields |= {field: f"Tensor(a{i}!)" for i, field in enumerate(problem_type._fields[:states])}
         schema = f"({''.join(f'{kind} {field}, ' for field, kind in fields.items())}str backend) -> Tensor"
         self._operator = operators.define(
-            name, schema, self._run_traced, self._allocate_traced, autograd=self._guard_traced
+            problem_type.__module__.split(".")[-2],
+            schema,
+            self._run_traced,
+            self._allocate_traced,
+            autograd=self._guard_traced,
         )
 
     def check(self, problem: Any) -> Kernels | None:
@@ -105,10 +112,12 @@ class InPlaceOp:
         tensors, prepare = problem[: self._tensors], self._modules[backend].prepare
         for tensor in tensors[: self._states + 1]:
             backends.require(self._name, backend, tensor.device, tensor.dtype)
-        if all(tensor is None or tensor.dtype != torch.float64 for tensor in tensors):
-            return prepare(problem, out)
-        kernel = prepare(problem._make((*map(_narrowed, tensors), *problem[self._tensors :])), out)
-        return lambda *given: kernel(*map(_narrowed, given))
+        dense = [field in self._dense for field in problem._fields]
+        converted = list(map(_for_kernels, tensors, dense))
+        kernel = prepare(problem._make((*converted, *problem[self._tensors :])), out)
+        if all(map(operator.is_, converted, tensors)):
+            return kernel
+        return lambda *given: kernel(*map(_for_kernels, given[:-1], dense), given[-1])
 
     def _guard(self, problem: Any, update: Callable[[], Tensor]) -> Tensor:
         tensors = problem[: self._tensors]
@@ -144,10 +153,13 @@ class InPlaceOp:
         return self._guard(self._problem_type._make(fields[:-1]), update)
 
 
-def check_no_overlap(name: str, state: Tensor) -> None:
-    """Check that each axis steps over all the axes of smaller stride, so that no two elements coincide."""
-    if torch.compiler.is_compiling() or state.is_contiguous():
+def check_overwritable(name: str, state: Tensor) -> None:
+    """Check that each element of `state` has memory of its own."""
+    if torch.compiler.is_compiling():
         return
+    if state.is_neg() or state._is_zerotensor():
+        raise TypeError(f"{name} is a lazy negation or zero; expected values in memory, as it is overwritten")
+    # Each axis must step over all the axes of smaller stride.
     reach = 0
     for stride, size in sorted(zip(state.stride(), state.shape, strict=True)):
         if size > 1 and stride <= reach and state.numel():
@@ -168,8 +180,11 @@ def strides_of(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
     return (*(() if tensor is None else tensor.stride()), *[0] * rank)[:rank]
 
 
-def _narrowed(tensor: Tensor | None) -> Tensor | None:
-    return tensor.float() if tensor is not None and tensor.dtype == torch.float64 else tensor
+def _for_kernels(tensor: Tensor | None, dense: bool) -> Tensor | None:
+    if tensor is None:
+        return None
+    tensor = tensor.float() if tensor.dtype == torch.float64 else tensor
+    return tensor.contiguous() if dense else tensor
 
 
 def _raise_no_backward(gradient: Tensor, op: str) -> Tensor:

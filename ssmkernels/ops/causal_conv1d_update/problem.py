@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ssmkernels.ops.causal_conv1d.arguments import checked_filter
 from ssmkernels.ops.checks import FLOATS, INTEGERS, check_shape, check_tensor
-from ssmkernels.ops.in_place import check_no_overlap, strides_of
+from ssmkernels.ops.in_place import check_overwritable, strides_of
 
 
 class Problem(NamedTuple):
@@ -44,7 +44,7 @@ def check(problem: Problem) -> None:
             f"conv_state has shape {tuple(shape)}; "
             f"expected ({batch if indices is None else 'slots'}, {channels}, {history} or more)"
         )
-    check_no_overlap("conv_state", state)
+    check_overwritable("conv_state", state)
 
     for name, integers in (("cache_seqlens", counts), ("conv_state_indices", indices)):
         if integers is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ssmkernels.ops.checks import FLOATS, INTEGERS, check_shape, check_tensor
-from ssmkernels.ops.in_place import check_no_overlap, strides_of
+from ssmkernels.ops.in_place import check_overwritable, strides_of
 
 
 class Problem(NamedTuple):
@@ -38,7 +38,7 @@ def check(problem: Problem) -> None:
         raise ValueError(f"state has shape {tuple(state.shape)}; expected {shape} and an axis of states")
     slots, *_, size = state.shape
     check_shape("state", state, (batch if indices is None else slots, *channels, size))
-    check_no_overlap("state", state)
+    check_overwritable("state", state)
 
     check_tensor("B", B, FLOATS, device)
     groups = tuple(B.shape[1:2]) if B.ndim > 2 else ()
