@@ -125,11 +125,8 @@ class InPlaceOp:
         if not train and not operators.is_transformed():
             return update()
         for name, state in zip(problem._fields, problem[: self._states], strict=False):
-            # Its history would describe values that are gone. Once is enough, however long the decoding.
-            if state.requires_grad and getattr(state.grad_fn, "op", None) != self._name:
-                if state.is_leaf:
-                    raise ValueError(f"{name} is a leaf that requires grad; expected one to overwrite")
-                _Overwritten.apply(state, self._name)
+            if state.requires_grad:
+                _close_history(self._name, name, state)
         return _NoBackward.apply(self._name, update, *tensors)
 
     def _run_traced(self, *fields: Any) -> Tensor:
@@ -215,13 +212,11 @@ class _NoBackward(torch.autograd.Function):
         return None, None, *[None if shape is None else missing.expand(shape) for shape in ctx.shapes]
 
 
-class _Overwritten(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, state: Tensor, op: str) -> Tensor:
-        ctx.op = op
-        ctx.mark_dirty(state)
-        return state
-
-    @staticmethod
-    def backward(ctx: Any, d_state: Tensor) -> Sequence[Tensor | None]:
-        return _missing_gradient(d_state, ctx.op).expand(d_state.shape), None
+def _close_history(op: str, name: str, state: Any) -> None:
+    """Make a backward pass through `state` raise: its history is about to describe values that are gone."""
+    if state.is_leaf:
+        raise ValueError(f"{name} is a leaf that requires grad; expected a tensor that may be overwritten")
+    # Once is enough, or the graph would grow with every token.
+    if __name__ not in state.grad_fn.metadata:
+        state.add_(_NoBackward.apply(op, lambda: state.new_zeros(()), state))
+        state.grad_fn.metadata[__name__] = True

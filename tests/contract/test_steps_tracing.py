@@ -31,6 +31,8 @@ def exported(step, tensors, **options):
 
 @over(POOLED)
 def test_one_compilation_serves_every_batch(step, backend):
+    if backend.emulated:
+        pytest.skip("the CPU back end traces the same code; needs a GPU")
     call = compiled(step)
     for index, batch in enumerate((6, 2, 9)):
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):

@@ -13,7 +13,8 @@ NARROWER_THAN = {
     "libcpu_avx512": {"avx2": "avx2", "baseline": "default"},
     "libcpu_avx2": {"baseline": "default"},
 }
-TESTS = [f"tests/contract/test_{name}.py" for name in ("values", "layouts", "states", "nan")]
+TESTS = [f"tests/contract/test_{name}.py" for name in ("values", "layouts", "states", "nan", "steps")]
+TESTS += ["tests/nn/test_mamba_step.py"]
 # Those left out spend their time in the reference, on loops that do not depend on the vector width.
 SELECTION = "cpu and not (100000 or 65535 or many_tiles or long_sequences)"
 RUN_TESTS = """
