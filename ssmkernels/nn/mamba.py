@@ -1,6 +1,5 @@
 """The Mamba layer, with the constructor, calls and `state_dict` of mamba-ssm."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -9,30 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssmkernels.nn import mamba_shortcuts
+from ssmkernels.nn.mamba_cache import remember_inputs
 from ssmkernels.nn.mamba_step import decode
 from ssmkernels.nn.submodules import is_plain, project, project_parts
 from ssmkernels.ops.causal_conv1d import causal_conv1d_fn
 from ssmkernels.ops.checks import FLOATS, INTEGERS, check_shape, check_tensor
 from ssmkernels.ops.linear import linear
-from ssmkernels.ops.mamba_inner.mixer import Mixer, mix, mix_one_channel
-
-
-@dataclasses.dataclass
-class InferenceParams:
-    """The states of all layers during generation. The caller advances `seqlen_offset`."""
-
-    max_seqlen: int
-    max_batch_size: int
-    seqlen_offset: int = 0
-    batch_size_offset: int = 0
-    key_value_memory_dict: dict[int, Any] = dataclasses.field(default_factory=dict)
-    lengths_per_sample: Tensor | None = None
-
-    def reset(self, max_seqlen: int, max_batch_size: int) -> None:
-        """Make the next call start a new sequence."""
-        self.max_seqlen, self.max_batch_size, self.seqlen_offset = max_seqlen, max_batch_size, 0
-        if self.lengths_per_sample is not None:
-            self.lengths_per_sample.zero_()
+from ssmkernels.ops.mamba_inner.mixer import Mixer, mix
 
 
 class Mamba(nn.Module):
@@ -233,8 +216,11 @@ class Mamba(nn.Module):
         else:
             widen, delta_bias = self.dt_proj, None
         mixer = Mixer(convolve, self._select, widen, self.rates(), self.D, delta_bias)
-        if self.d_inner == 1 and states is None and seq_idx is None and self._selects_linearly():
-            return project(self.out_proj, mix_one_channel(mixer, x, z).mT)
+        if states is None and seq_idx is None and is_plain(self.x_proj) and self.x_proj.bias is None:
+            if self.d_inner == 1:
+                return project(self.out_proj, mamba_shortcuts.mix_one_channel(mixer, x, z).mT)
+            if mamba_shortcuts.folding_pays(x, self.d_state):
+                mixer = mamba_shortcuts.fold(mixer, self.x_proj.weight)
         y = mix(
             mixer,
             x,
@@ -246,7 +232,7 @@ class Mamba(nn.Module):
         )
         if states is not None:
             y, last_state = y
-            _remember_inputs(states[0], x.detach(), seq_idx, resume)
+            remember_inputs(states[0], x.detach(), seq_idx, resume)
             states[1].copy_(last_state.detach())
         return project(self.out_proj, y.mT)
 
@@ -265,9 +251,6 @@ class Mamba(nn.Module):
         out = conv(x if history is None else torch.cat([history, x], 2))
         return F.silu(out[..., start : start + x.shape[2]])
 
-    def _selects_linearly(self) -> bool:
-        return is_plain(self.x_proj) and self.x_proj.bias is None
-
     def _select(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         low_rank, B, C = project_parts(self.x_proj, u, [self.dt_rank, self.d_state, self.d_state])
         return low_rank, B.mT, C.mT
@@ -277,14 +260,3 @@ def _count(name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or value < 1:
         raise ValueError(f"{name} is {value!r}; expected a positive integer")
     return int(value)
-
-
-def _remember_inputs(conv_state: Tensor, x: Tensor, seq_idx: Tensor | None, resume: bool) -> None:
-    """Shift `x` into `conv_state`, which keeps only inputs of the last sequence in each row."""
-    width = conv_state.shape[2]
-    earlier = conv_state if resume else torch.zeros_like(conv_state)
-    inputs = torch.cat([earlier, x[..., -width:].to(conv_state.dtype)], 2)[..., -width:]
-    if seq_idx is not None and x.shape[2] > 0:
-        ids = torch.cat([seq_idx[:, :1].expand(-1, width), seq_idx[:, -width:]], 1)[:, None, -width:]
-        inputs = inputs.where((ids == ids[..., -1:]) & (ids >= 0), 0)
-    conv_state.copy_(inputs)

@@ -21,7 +21,8 @@ def is_plain(module: nn.Module) -> bool:
         and "forward" not in module.__dict__
         and not (module._forward_hooks or module._forward_pre_hooks)
         and not (module._backward_hooks or module._backward_pre_hooks)
-        and (type(module.weight) in (nn.Parameter, Tensor) or torch.compiler.is_compiling())
+        # Quantised and sharded weights are subclasses, but so are the stand-ins that export traces with.
+        and (type(module.weight) in (nn.Parameter, Tensor) or torch.compiler.is_exporting())
     )
 
 

@@ -57,7 +57,8 @@ def test_a_seed_gives_upstreams_layer(options, upstream):
     [
         *[((2, 21, 16), options) for options in OPTIONS[:2]],
         ((1, 1, 1), {"d_state": 1, "expand": 1, "d_conv": 1}),
-        ((37, 1, 20), {"d_state": 40, "expand": 1, "d_conv": 2}),
+        ((7, 1, 20), {"d_state": 40, "expand": 1, "d_conv": 2}),
+        ((99, 1, 20), {"d_state": 40, "expand": 1, "d_conv": 2}),
         ((19, 35, 1), {"d_state": 40, "expand": 1, "d_conv": 2, "dt_rank": 2, "bias": True}),
         ((3, 35, 1), {"d_state": 40}),
     ],
@@ -140,6 +141,11 @@ def test_one_channel_needs_no_tensor_of_all_states(cpu_backend):
     assert peak_bytes(lambda: train_step(layer, x), x.device) < 256 * x.nbytes / 2
 
 
+def test_one_token_needs_no_tensor_of_all_states(cpu_backend):
+    layer, x = Mamba(4, d_state=256, expand=1), torch.randn(4000, 1, 4)
+    assert peak_bytes(lambda: train_step(layer, x), x.device) < 4000 * 256 * x.itemsize / 2
+
+
 class LowRankAdapter(nn.Module):
     """As in peft, `weight` and `bias` are those of the base layer."""
 
@@ -216,10 +222,20 @@ def test_one_compilation_serves_every_length(d_model, cpu_backend, fresh_compile
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict, cpu_backend, fresh_compiler):
-    layer, x = make_layer(), torch.randn(2, 70, 16)
+    layer, x = make_layer(d_state=20), torch.randn(2, 70, 16)
     dims = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
     program = torch.export.export(layer, (torch.randn(3, 33, 16),), dynamic_shapes=[dims], strict=strict)
     assert_agree({"out": program.module()(x)}, {"out": layer(x)})
+    assert "ssmkernels.causal_conv1d" in program.graph_module.code
+
+
+def test_a_compiled_layer_uses_both_kernels(cpu_backend, fresh_compiler):
+    graphs = []
+    torch.compile(Mamba(16), backend=lambda graph, _: graphs.append(graph.code) or graph)(
+        torch.randn(2, 5, 16)
+    )
+    (code,) = graphs
+    assert "ssmkernels.causal_conv1d" in code and "ssmkernels.selective_scan" in code
 
 
 def test_the_meta_device():

@@ -10,8 +10,6 @@ The projections take and give (batch, length, features), and the kernels get tra
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ssmkernels.ops.mamba_inner.recomputation import Recomputation
@@ -42,26 +40,3 @@ def mix(mixer: Mixer, x: Tensor, z: Tensor, recompute: bool, **scan_options: Any
         return selective_scan_fn(
             u, delta, mixer.A, B, C, mixer.D, z, mixer.delta_bias, mixer.delta_softplus, **scan_options
         )
-
-
-def mix_one_channel(mixer: Mixer, x: Tensor, z: Tensor) -> Tensor:
-    """`mix` for one channel, real A and a linear `select`, with no (batch, state, length) tensor.
-
-    B and C are then u times fixed vectors b and c, so y = (u · scan(u², b, c) + D · u) · silu(z). All rows
-    share b and c, and can be the channels of one scan.
-    """
-    batch, _, length = x.shape
-    u = mixer.convolve(x)
-    low_rank, b, c = mixer.select(u.new_ones(1, 1, 1))
-    delta = mixer.widen(u.mT * low_rank).mT
-    u = u.to(torch.promote_types(u.dtype, torch.float32))  # Its square can pass float16's range.
-    sums = selective_scan_fn(
-        u.square().transpose(0, 1),
-        delta.transpose(0, 1),
-        mixer.A.expand(batch, -1),
-        b.to(u.dtype).expand(-1, -1, length),
-        c.to(u.dtype).expand(-1, -1, length),
-        delta_bias=None if mixer.delta_bias is None else mixer.delta_bias.expand(batch),
-        delta_softplus=mixer.delta_softplus,
-    ).transpose(0, 1)
-    return (u * (sums if mixer.D is None else sums + mixer.D) * F.silu(z)).to(x.dtype)
