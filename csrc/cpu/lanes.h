@@ -85,6 +85,21 @@ SSM_INLINE Floats alternate(Floats even, Floats odd, std::integer_sequence<int, 
   return shuffle<(First + I / 2 + I % 2 * kLanes)...>(even, odd);
 }
 
+// These two are fixed patterns of x86, on quads of four lanes. They run at twice the rate of a free shuffle.
+template <int... I>
+SSM_INLINE void interleave_in_quads(Floats& a, Floats& b, std::integer_sequence<int, I...>) {
+  const Floats low = shuffle<(I / 4 * 4 + I % 4 / 2 + I % 2 * kLanes)...>(a, b);
+  b = shuffle<(I / 4 * 4 + 2 + I % 4 / 2 + I % 2 * kLanes)...>(a, b);
+  a = low;
+}
+
+template <int... I>
+SSM_INLINE void deal_quads(Floats& a, Floats& b, std::integer_sequence<int, I...>) {
+  const Floats even = shuffle<(I / 4 * 8 + I % 4)...>(a, b);
+  b = shuffle<(I / 4 * 8 + 4 + I % 4)...>(a, b);
+  a = even;
+}
+
 template <int Distance, int... I>
 SSM_INLINE float fold(Floats x, std::integer_sequence<int, I...> lanes) {
   x += shuffle<(I ^ Distance)...>(x, x);
@@ -106,18 +121,17 @@ SSM_INLINE Floats alternate(Floats even, Floats odd) {
   return detail::alternate<Half * kLanes / 2>(even, odd, detail::kEachLane);
 }
 
-// Transposes a square tile: each round of interleaving moves one bit of the row number into the lane number.
+// Transposes a square tile. Each round pairs the rows that differ in one bit of their number.
 SSM_INLINE void transpose(Floats (&tile)[kLanes]) {
-#pragma GCC unroll 4
-  for (int done = 1; done < kLanes; done *= 2) {
-    Floats next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = alternate<0>(tile[i], tile[i + kLanes / 2]);
-      next[2 * i + 1] = alternate<1>(tile[i], tile[i + kLanes / 2]);
+  SSM_UNROLL for (int round = 0; round < 4; ++round) {
+    const int bit = round < 2 ? 2 >> round : 1 << round;
+    SSM_UNROLL for (int i = 0; i + bit < kLanes; ++i) {
+      if (i & bit) continue;
+      if (bit < 4)
+        detail::interleave_in_quads(tile[i], tile[i + bit], detail::kEachLane);
+      else
+        detail::deal_quads(tile[i], tile[i + bit], detail::kEachLane);
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) tile[i] = next[i];
   }
 }
 

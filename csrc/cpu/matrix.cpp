@@ -64,6 +64,13 @@ SSM_INLINE void turn_square(Element* elements, int64_t column_stride, Vector* de
   }
 }
 
+// Apart from its caller, whose loops would crowd the square's addresses out of the registers.
+template <class Direction, class Element, class Vector>
+__attribute__((noinline)) void turn_whole_square(Element* elements, int64_t column_stride, Vector* dense,
+                                                 int64_t stride) {
+  turn_square<Direction>(elements, column_stride, dense, stride, kLanes, kLanes);
+}
+
 // `vectors` whole vectors of each of a few rows, whose memory runs down the columns with no gaps.
 template <int Rows, class Direction, class Element, class Vector>
 void copy_interleaved(Element* elements, int64_t vectors, Vector* dense, int64_t stride) {
@@ -100,7 +107,7 @@ void copy(Matrix m, Element* elements, Vector* dense, int64_t stride) {
         Element* corner = elements + row + column * m.column_stride;
         Vector* vectors = dense + row * stride + column / kLanes;
         if (rows == kLanes && columns == kLanes)
-          turn_square<Direction>(corner, m.column_stride, vectors, stride, kLanes, kLanes);
+          turn_whole_square<Direction>(corner, m.column_stride, vectors, stride);
         else
           turn_square<Direction>(corner, m.column_stride, vectors, stride, rows, columns);
       }

@@ -1,5 +1,5 @@
 // Asks for the memory that a kernel needs next, a little at each turn of its current loop. Kernels read short
-// pieces of long rows, which hardware foresees badly, and requests made all at once would stall.
+// pieces of long rows, which hardware foresees badly, and most requests made all at once would be dropped.
 #pragma once
 
 #include "matrix.h"
@@ -9,40 +9,45 @@ namespace ssm {
 
 class PrefetchQueue {
  public:
-  void clear() { next_ = count_ = each_turn_ = 0; }
+  void clear() { next_ = count_ = 0; }
 
-  void add(Matrix m) {
-    if (m.column_stride != 1) m = m.transposed();
-    if (m.column_stride != 1 || m.columns == 0) return;
+  // `leftward` says that the kernel moves toward lower columns. A cache line that `m` shares with the matrix
+  // before it is already there.
+  void add(Matrix m, bool leftward) {
+    if (m.column_stride != 1) m = m.transposed(), leftward = false;
     const int64_t bytes = element_bytes(m.dtype), row_bytes = m.row_stride * bytes;
-    const uintptr_t start = reinterpret_cast<uintptr_t>(m.data);
-    const int64_t misalignment = row_bytes % kLine ? kLine - bytes : start % kLine;
-    const int64_t lines = ceil_div(misalignment + m.columns * bytes, kLine);
-    const int64_t rows = std::min(m.rows, (kCapacity - count_) / lines);
-    uintptr_t* target = addresses_ + count_;
-    if (lines == 1) {
-      for (int64_t row = 0; row < rows; ++row) target[row] = start + row * row_bytes;
-    } else {
-      for (int64_t row = 0; row < rows; ++row)
-        for (int64_t line = 0; line < lines; ++line) *target++ = start + row * row_bytes + line * kLine;
-    }
-    count_ += rows * lines;
+    const int64_t lines = ceil_div(m.columns * bytes, kLine);
+    if (m.column_stride != 1 || count_ + m.rows * lines > kCapacity) return;
+    const uintptr_t start =
+        reinterpret_cast<uintptr_t>(m.data) + (leftward ? 0 : (m.columns * bytes - 1) % kLine);
+    // The longer axis makes the inner loop, which the compiler vectorises.
+    if (m.rows > lines)
+      list(start, lines, kLine, m.rows, row_bytes);
+    else
+      list(start, m.rows, row_bytes, lines, kLine);
   }
 
-  void spread_over(int64_t turns) { each_turn_ = ceil_div(count_, std::max<int64_t>(turns, 1)); }
-
+  template <int Lines>
   SSM_INLINE void turn() {
-    const int64_t end = std::min(next_ + each_turn_, count_);
-    for (int64_t i = next_; i < end; ++i)
-      __builtin_prefetch(reinterpret_cast<const void*>(addresses_[i]), 0, 2);
-    next_ = end;
+    if (next_ + Lines > count_) return;
+    const uintptr_t* addresses = addresses_ + next_;
+    next_ += Lines;
+    SSM_UNROLL for (int i = 0; i < Lines; ++i)
+        __builtin_prefetch(reinterpret_cast<void*>(addresses[i]), 0, 2);
   }
 
  private:
   static constexpr int64_t kLine = 64, kCapacity = 2560;
 
-  int64_t next_ = 0, count_ = 0, each_turn_ = 0;
-  uintptr_t addresses_[kCapacity];  // Integers, since the last line of a row may lie outside the tensor.
+  int64_t next_ = 0, count_ = 0;
+  uintptr_t addresses_[kCapacity];
+
+  void list(uintptr_t start, int64_t runs, int64_t run_bytes, int64_t length, int64_t step_bytes) {
+    uintptr_t* target = addresses_ + count_;
+    count_ += runs * length;
+    for (; runs > 0; --runs, start += run_bytes, target += length)
+      for (int64_t i = 0; i < length; ++i) target[i] = start + i * step_bytes;
+  }
 };
 
 }  // namespace ssm

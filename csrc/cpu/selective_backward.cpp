@@ -3,6 +3,8 @@
 // A thread owns a block of one group's channels in some batch rows, and visits the chunks from last to first.
 // For a few slots of one tile at a time, it reruns the chunk from its checkpoint and then walks it back. The
 // gradients of B and C stay spread over the lanes until all of the block's tiles have added to them.
+#include <array>
+
 #include "selective_sums.h"
 #include "selective_tasks.h"
 
@@ -83,7 +85,6 @@ class CoefficientGradient {
 template <class Lanes>
 class BackwardWorker {
   using Number = typename Lanes::Number;
-  using Token = typename Lanes::Token;
   using Coefficient = typename Lanes::Coefficient;
   static constexpr int kRun = slots_in_a_run<Number>(4);
 
@@ -142,6 +143,7 @@ class BackwardWorker {
   void run_row(const Route<Lanes>& route, int64_t row, const Sums<Lanes>& sums) {
     const Problem& p = call_.problem;
     const Task& task = route.task;
+    const int64_t onward = p.reverse ? -1 : 1;
     const Staging<Lanes> staging{p};
     for (int64_t tile = 0; tile < task.tiles; ++tile) {
       const Patch at = route.tile(row, tile);
@@ -152,17 +154,16 @@ class BackwardWorker {
       for (int64_t tile = 0; tile < task.tiles; ++tile) {
         const Patch at = route.patch(row, visit, tile);
         staging.read_state(p.state_before(p.chunks() - 1 - visit, call_.checkpoints, at), at, h_);
-        staging.read_B_and_C(at, tile == 0, B_, C_);
-        tokens_.begin(call_, at);
         route.look_ahead(row, visit, tile,
                          {&p.u, &p.delta, &p.z, &call_.d_out, &call_.d_u, &call_.d_delta, &call_.d_z},
                          {&p.B, &p.C, &call_.d_B, &call_.d_C}, queue_, call_.checkpoints);
-        queue_.spread_over(ceil_div(slots_, kRun) * at.steps);
+        staging.read_B_and_C(at, tile == 0, B_, C_, queue_);
+        tokens_.open(call_, at);
         in_runs<kRun>(slots_, [&](auto count, int64_t slot) {
-          rerun<count>(tile, slot, at.steps, restarts);
-          walk_back<count>(tile, slot, at.steps, restarts);
+          rerun<count>(tile, slot, {at.steps, onward, restarts});
+          walk_back<count>(tile, slot, {at.steps, -onward, restarts});
         });
-        tokens_.end(call_, at, channel_sums_[tile]);
+        tokens_.close(call_, at, channel_sums_[tile]);
         d_B_.end_patch(task, tile, at, sums.d_B), d_C_.end_patch(task, tile, at, sums.d_C);
       }
     }
@@ -172,22 +173,18 @@ class BackwardWorker {
     }
   }
 
-  static SSM_INLINE Floats token(const Floats* values, int64_t k) {
-    return spread(reinterpret_cast<const Token*>(values)[k]);
-  }
-
   template <int Count>
-  __attribute__((noinline)) void rerun(int64_t tile, int64_t slot, int64_t steps, uint64_t restarts) {
+  __attribute__((noinline)) void rerun(int64_t tile, int64_t slot, const Walk<Lanes> walk) {
     const Coefficient *B = B_ + slot * kChunkSteps, *C = C_ + slot * kChunkSteps;
     Number* d_C = d_C_.chunk + slot * kChunkSteps;
-    const int64_t onward = call_.problem.reverse ? -1 : 1;
-    Number rate[Count], h[Count];
+    std::array<Number, Count> rate, h;
     SSM_UNROLL for (int i = 0; i < Count; ++i) rate[i] = rates_[tile * slots_ + slot + i],
                                                h[i] = h_[slot + i];
-    for (int64_t k = onward > 0 ? 0 : steps - 1; steps--; k += onward) {
-      if (SSM_RARELY(restarts >> k & 1)) SSM_UNROLL for (int i = 0; i < Count; ++i) h[i] = Number{};
-      const Floats step = token(tokens_.step, k), drive = token(tokens_.drive, k),
-                   d_y = token(tokens_.d_y, k);
+    walk.run(tokens_, slot == 0, false, [&](int64_t k) __attribute__((always_inline)) {
+      queue_.turn<1>();
+      if (SSM_RARELY(walk.restarts >> k & 1)) SSM_UNROLL for (int i = 0; i < Count; ++i) h[i] = Number{};
+      const Floats step = at_step<Lanes>(tokens_.step, k), drive = at_step<Lanes>(tokens_.drive, k),
+                   d_y = at_step<Lanes>(tokens_.d_y, k);
       Floats y = tokens_.y[k];
       SSM_UNROLL for (int i = 0; i < Count; ++i) {
         const int64_t at = i * kChunkSteps + k;
@@ -196,21 +193,21 @@ class BackwardWorker {
         d_C[at] = gradient_of_C(h[i], d_y) + d_C[at];
       }
       tokens_.y[k] = y;
-    }
+    });
   }
 
   template <int Count>
-  __attribute__((noinline)) void walk_back(int64_t tile, int64_t slot, int64_t steps, uint64_t restarts) {
+  __attribute__((noinline)) void walk_back(int64_t tile, int64_t slot, const Walk<Lanes> walk) {
     const Coefficient *B = B_ + slot * kChunkSteps, *C = C_ + slot * kChunkSteps;
     Number* d_B = d_B_.chunk + slot * kChunkSteps;
-    const int64_t first = tile * slots_ + slot, back = call_.problem.reverse ? 1 : -1;
+    const int64_t first = tile * slots_ + slot;
     // d_A starts anew in each chunk, so that rounding errors do not grow with the length.
-    Number rate[Count], carry[Count], d_A[Count] = {};
+    std::array<Number, Count> rate, carry, d_A = {};
     SSM_UNROLL for (int i = 0; i < Count; ++i) rate[i] = rates_[first + i], carry[i] = carry_[first + i];
-    for (int64_t k = back > 0 ? 0 : steps - 1; steps--; k += back) {
-      queue_.turn();
-      const Floats step = token(tokens_.step, k), drive = token(tokens_.drive, k),
-                   d_y = token(tokens_.d_y, k);
+    walk.run(tokens_, false, slot + Count == slots_, [&](int64_t k) __attribute__((always_inline)) {
+      queue_.turn<1>();
+      const Floats step = at_step<Lanes>(tokens_.step, k), drive = at_step<Lanes>(tokens_.drive, k),
+                   d_y = at_step<Lanes>(tokens_.d_y, k);
       TokenSums<Floats> sums = {tokens_.d_drive[k], tokens_.d_step_by_log2e[k]};
       SSM_UNROLL for (int i = 0; i < Count; ++i) {
         const int64_t at = i * kChunkSteps + k;
@@ -220,8 +217,8 @@ class BackwardWorker {
         d_B[at] = g * drive + d_B[at];
       }
       tokens_.d_drive[k] = sums.d_drive, tokens_.d_step_by_log2e[k] = sums.d_step_by_log2e;
-      if (SSM_RARELY(restarts >> k & 1)) SSM_UNROLL for (int i = 0; i < Count; ++i) carry[i] = Number{};
-    }
+      if (SSM_RARELY(walk.restarts >> k & 1)) SSM_UNROLL for (int i = 0; i < Count; ++i) carry[i] = Number{};
+    });
     SSM_UNROLL for (int i = 0; i < Count; ++i) carry_[first + i] = carry[i],
                                                               d_A_[first + i] = d_A_[first + i] + d_A[i];
   }
@@ -236,7 +233,7 @@ SSM_EXPORT int selective_scan_backward(const BackwardCall* call) {
     if (p.closed_form) return closed_form_backward(*call);
     with_lanes(p, [&](auto lanes) {
       using Lanes = decltype(lanes);
-      const Division<Lanes> division(p, kFewestBlockChannels, most_block_channels(p));
+      const Division<Lanes> division(p, kFewestBlockChannels);
       const Sums<Lanes> sums(*call, p, division);
       const auto workers =
           one_for_each_thread<BackwardWorker<Lanes>>(division.threads, *call, division.block_tiles());

@@ -78,9 +78,13 @@ void closed_form_forward(const ForwardCall& given) {
     pairing.read(p, chunk);
     Tokens<ChannelLanes> tokens;
     for_each_tile(chunk, [&](int64_t, const Patch& at) {
-      tokens.begin(p, at);
-      for (int64_t k = 0; k < at.steps; ++k) tokens.y[k] = tokens.drive[k] * pairing.product[k];
-      tokens.end(call, at);
+      tokens.open(call, at);
+      for (int64_t k = 0; k < at.steps; ++k) tokens.begin(k);
+      for (int64_t k = 0; k < at.steps; ++k) {
+        tokens.y[k] = tokens.drive[k] * pairing.product[k];
+        tokens.end(k);
+      }
+      tokens.close(call, at);
     });
   });
 }
@@ -100,13 +104,15 @@ void closed_form_backward(const BackwardCall& given) {
     TokensWithGradients<ChannelLanes> tokens;
     Floats d_product[kChunkSteps] = {};
     for_each_tile(chunk, [&](int64_t tile, const Patch& at) {
-      tokens.begin(call, at);
+      tokens.open(call, at);
+      for (int64_t k = 0; k < at.steps; ++k) tokens.begin(k);
       for (int64_t k = 0; k < at.steps; ++k) {
         tokens.y[k] = tokens.drive[k] * pairing.product[k];
         tokens.d_drive[k] = tokens.d_y[k] * pairing.product[k];
         d_product[k] += tokens.d_y[k] * tokens.drive[k];
+        tokens.end(k);
       }
-      tokens.end(call, at, channel_sums[thread * tiles + tile]);
+      tokens.close(call, at, channel_sums[thread * tiles + tile]);
     });
     for (int64_t k = 0; k < chunk.steps; ++k) {
       const float factor = sum_lanes(d_product[k]);

@@ -2,6 +2,8 @@
 //
 // A thread owns a block of one group's channels in some batch rows. It takes a few slots of one tile at a
 // time, and keeps them in registers through a chunk of steps.
+#include <array>
+
 #include "selective_tasks.h"
 
 namespace ssm::selective {
@@ -10,7 +12,6 @@ namespace {
 template <class Lanes>
 class ForwardWorker {
   using Number = typename Lanes::Number;
-  using Token = typename Lanes::Token;
   using Coefficient = typename Lanes::Coefficient;
   static constexpr int kRun = slots_in_a_run<Number>(2);
 
@@ -40,14 +41,14 @@ class ForwardWorker {
           const Patch at = route.patch(row, order, tile);
           if (order)
             staging.write_state(p.state_before(order, call_.checkpoints, at), at, h_ + tile * slots_);
-          staging.read_B_and_C(at, tile == 0, B_, C_);
-          tokens_.begin(p, at);
           route.look_ahead(row, order, tile, {&p.u, &p.delta, &p.z, &call_.out}, {&p.B, &p.C}, queue_,
                            call_.checkpoints);
-          queue_.spread_over(ceil_div(slots_, kRun) * at.steps);
-          in_runs<kRun>(slots_,
-                        [&](auto count, int64_t slot) { walk<count>(tile, slot, at.steps, restarts); });
-          tokens_.end(call_, at);
+          staging.read_B_and_C(at, tile == 0, B_, C_, queue_);
+          tokens_.open(call_, at);
+          in_runs<kRun>(slots_, [&](auto count, int64_t slot) {
+            scan<count>(tile, slot, {at.steps, p.reverse ? -1 : 1, restarts});
+          });
+          tokens_.close(call_, at);
         }
       }
       for (int64_t tile = 0; tile < task.tiles; ++tile) {
@@ -66,23 +67,22 @@ class ForwardWorker {
   PrefetchQueue queue_;
 
   template <int Count>
-  __attribute__((noinline)) void walk(int64_t tile, int64_t slot, int64_t steps, uint64_t restarts) {
-    const Token *step = reinterpret_cast<Token*>(tokens_.step),
-                *drive = reinterpret_cast<Token*>(tokens_.drive);
+  __attribute__((noinline)) void scan(int64_t tile, int64_t slot, const Walk<Lanes> walk) {
     const Coefficient *B = B_ + slot * kChunkSteps, *C = C_ + slot * kChunkSteps;
-    const int64_t first = tile * slots_ + slot, onward = call_.problem.reverse ? -1 : 1;
-    Number rate[Count], h[Count];
+    const int64_t first = tile * slots_ + slot;
+    std::array<Number, Count> rate, h;
     SSM_UNROLL for (int i = 0; i < Count; ++i) rate[i] = rates_[first + i], h[i] = h_[first + i];
-    for (int64_t k = onward > 0 ? 0 : steps - 1; steps--; k += onward) {
-      queue_.turn();
-      if (SSM_RARELY(restarts >> k & 1)) SSM_UNROLL for (int i = 0; i < Count; ++i) h[i] = Number{};
+    walk.run(tokens_, slot == 0, slot + Count == slots_, [&](int64_t k) __attribute__((always_inline)) {
+      queue_.turn<3>();  // At 16 states, this is through the queue just in time.
+      if (SSM_RARELY(walk.restarts >> k & 1)) SSM_UNROLL for (int i = 0; i < Count; ++i) h[i] = Number{};
+      const Floats step = at_step<Lanes>(tokens_.step, k), drive = at_step<Lanes>(tokens_.drive, k);
       Floats y = tokens_.y[k];
       SSM_UNROLL for (int i = 0; i < Count; ++i) {
         const int64_t at = i * kChunkSteps + k;
-        advance(h[i], y, decay(spread(step[k]), rate[i]), spread(drive[k]), spread(B[at]), spread(C[at]));
+        advance(h[i], y, decay(step, rate[i]), drive, spread(B[at]), spread(C[at]));
       }
       tokens_.y[k] = y;
-    }
+    });
     SSM_UNROLL for (int i = 0; i < Count; ++i) h_[first + i] = h[i];
   }
 };
@@ -98,7 +98,7 @@ SSM_EXPORT int selective_scan_forward(const ForwardCall* call) {
       prefer_huge_pages(call->checkpoints, 4 * p.batch * (p.chunks() - 1) * p.channels * p.channel_floats());
     with_lanes(p, [&](auto lanes) {
       using Lanes = decltype(lanes);
-      const Division<Lanes> division(p, 1, most_block_channels(p));
+      const Division<Lanes> division(p, 1);
       const auto workers =
           one_for_each_thread<ForwardWorker<Lanes>>(division.threads, *call, division.block_tiles());
       division.run([&](int64_t thread, const Task& task) { workers[thread]->run(task); });

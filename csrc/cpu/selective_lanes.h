@@ -5,38 +5,34 @@
 // share. Staged coefficients lie slot by slot, each with a chunk's steps.
 #pragma once
 
+#include "prefetch.h"
 #include "selective_problem.h"
 
 namespace ssm::selective {
 
 constexpr int64_t kChunkVectors = kChunkSteps / kLanes;
+// Arrays of exactly a chunk would lie a multiple of 4 KB apart, and the processor would confuse their
+// addresses.
+constexpr int64_t kPaddedSteps = kChunkSteps + 1;
 
 SSM_INLINE Floats spread(float value) { return splat(value); }
 SSM_INLINE Floats spread(Floats value) { return value; }
 SSM_INLINE Complex<Floats> spread(Complex<Floats> value) { return value; }
-
-// Turns a vector of partial sums for each step into one number for each step. `target` may be `sums`.
-SSM_INLINE void add_up_lanes(const Floats* sums, Floats* target) {
-  for (int64_t i = 0; i < kChunkVectors; ++i) target[i] = sum_lanes_of_each(sums + i * kLanes);
-}
 
 // A lane is a channel and a slot is a state. The fast way, for real A and varying B and C.
 struct ChannelLanes {
   using Number = Floats;
   using Token = Floats;
   using Coefficient = float;
-  static constexpr int64_t kTileChannels = kLanes;
+  static constexpr int64_t kTileChannels = kLanes, kVectorSteps = 1;
 
   static int64_t slots(int64_t state) { return state; }
-  static int64_t token_vectors(int64_t steps) { return steps; }
   static Matrix tokens(const Matrix& channels_by_steps) { return channels_by_steps.transposed(); }
   static Floats per_channel(const float* values, int64_t count) { return widen(values, count); }
   static void store_per_channel(float* target, Floats sums, int64_t count) { narrow(target, sums, count); }
-  static void finish_token_sums(Floats*) {}
 
   static void finish_coefficient_sums(Number* sums, int64_t slots) {
-    for (int64_t slot = 0; slot < slots; ++slot)
-      add_up_lanes(sums + slot * kChunkSteps, sums + slot * kChunkVectors);
+    for (int64_t i = 0; i < slots * kChunkVectors; ++i) sums[i] = sum_lanes_of_each(sums + i * kLanes);
   }
 
   // These two call move(matrix, first vector, stride) for each piece of what they are given.
@@ -58,14 +54,12 @@ struct StateLanes {
   using Number = RealOrComplex;
   using Token = float;
   using Coefficient = Number;
-  static constexpr int64_t kTileChannels = 1, kParts = sizeof(Number) / sizeof(Floats);
+  static constexpr int64_t kTileChannels = 1, kVectorSteps = kLanes, kParts = sizeof(Number) / sizeof(Floats);
 
   static int64_t slots(int64_t state) { return ceil_div(state, kLanes); }
-  static int64_t token_vectors(int64_t steps) { return ceil_div(steps, kLanes); }
   static Matrix tokens(const Matrix& channels_by_steps) { return channels_by_steps; }
   static Floats per_channel(const float* values, int64_t) { return splat(*values); }
   static void store_per_channel(float* target, Floats sums, int64_t) { *target = sum_lanes(sums); }
-  static void finish_token_sums(Floats* sums) { add_up_lanes(sums, sums); }
   static void finish_coefficient_sums(Number*, int64_t) {}
 
   template <class Move>
@@ -138,10 +132,17 @@ struct Staging {
   }
 
   // Called for each tile. What varies is shared by a group, and so is read only for the first.
-  void read_B_and_C(const Patch& at, bool first, Coefficient* B, Coefficient* C) const {
-    if (first || !p.B.varies) Lanes::coefficient_pieces(p.slice(p.B, at), p.B.part_stride, reader(B));
+  void read_B_and_C(const Patch& at, bool first, Coefficient* B, Coefficient* C, PrefetchQueue& queue) const {
+    const auto read = [&](const Coefficients& source, Coefficient* target) {
+      Lanes::coefficient_pieces(p.slice(source, at), source.part_stride, [&](auto... piece) {
+        // In narrow groups these copies are most of the work, so the next ones are fetched meanwhile.
+        queue.turn<kLinesOfAPiece>();
+        reader(target)(piece...);
+      });
+    };
+    if (first || !p.B.varies) read(p.B, B);
     if (!first && p.C.varies) return;
-    Lanes::coefficient_pieces(p.slice(p.C, at), p.C.part_stride, reader(C));
+    read(p.C, C);
     double_if_complex(C, Lanes::slots(p.state), at.steps);
   }
 
@@ -150,6 +151,8 @@ struct Staging {
   }
 
  private:
+  static constexpr int kLinesOfAPiece = kChunkSteps * sizeof(Floats) / 64;
+
   static auto reader(void* target) {
     return [target](const Matrix& piece, int64_t first, int64_t stride) {
       piece.read(static_cast<Floats*>(target) + first, stride);

@@ -1,7 +1,6 @@
 // How the selective scan is divided between threads, and the order in which a thread walks its share.
 #pragma once
 
-#include <cstdlib>
 #include <numeric>
 
 #include "prefetch.h"
@@ -18,13 +17,13 @@ template <class Lanes>
 struct Division {
   int64_t threads, group_tiles, blocks, row_parts;
 
-  // A block has at least `fewest_channels` if its group does, and about `most_channels` at most.
-  Division(const Problem& p, int64_t fewest_channels, int64_t most_channels)
+  // A block has at least `fewest_channels` if its group does.
+  Division(const Problem& p, int64_t fewest_channels)
       : threads(useful_threads(p.threads, p.batch * p.channels * p.length * (p.state + 4) / 16)),
         group_tiles(ceil_div(p.group_channels(), Lanes::kTileChannels)),
         p_(p) {
-    // What a block keeps for each state has to stay in the second-level cache.
-    most_channels = std::min(most_channels, kBlockStates / std::max<int64_t>(p.channel_floats(), 1));
+    const int64_t most_channels =
+        std::min(kBlockChannels, kBlockStates / std::max<int64_t>(p.channel_floats(), 1));
     const int64_t most_blocks =
         std::max<int64_t>(std::min(group_tiles, p.group_channels() / fewest_channels), 1);
     blocks = std::clamp<int64_t>(ceil_div(p.group_channels(), std::max<int64_t>(most_channels, 1)), 1,
@@ -50,7 +49,8 @@ struct Division {
   }
 
  private:
-  static constexpr int64_t kBlockStates = 16384;
+  // A block's states have to stay in the second-level cache, and its channels' memory pages in the TLB.
+  static constexpr int64_t kBlockStates = 32768, kBlockChannels = 512;
   const Problem& p_;
 
   int64_t tasks() const { return row_parts * p_.groups * blocks; }
@@ -101,31 +101,26 @@ struct Route {
     if (row == task.end_row) return;
     const Patch next = patch(row, visit, index);
     for (const Sequence* sequence : sequences)
-      if (sequence->data) queue.add((*sequence)[next]);
+      if (sequence->data) queue.add((*sequence)[next], descending);
     const int64_t order = descending == bool(p.reverse) ? visit : p.chunks() - 1 - visit;
     if (float* state = p.state_before(order, checkpoints, next))
       queue.add(
-          {reinterpret_cast<char*>(state), DType::kFloat32, 1, next.channels * p.channel_floats(), 0, 1});
+          {reinterpret_cast<char*>(state), DType::kFloat32, 1, next.channels * p.channel_floats(), 0, 1},
+          false);
     for (const Coefficients* tensor : coefficients)
-      if (index == 0 && tensor->varies) queue.add(p.slice(*tensor, next));
+      if (index == 0 && tensor->varies) queue.add(p.slice(*tensor, next), descending);
   }
 };
 
-// The widest block that suits the layout. Where time is contiguous each channel lies on its own memory pages,
-// and the processor remembers only so many.
-inline int64_t tune(const char* name, int64_t usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
-}
-inline int64_t most_block_channels(const Problem& p) {
-  return p.u.time_stride == 1 ? tune("TL", 128) : tune("CL", 1024);
-}
-
 // Calls body(count, first) on runs of slots that cover `slots`: of `Most` as far as possible, then of fewer.
+// With no slots there is one empty run, to carry the work for each token.
 template <int Most, class Body>
 SSM_INLINE void in_runs(int64_t slots, const Body& body, int64_t first = 0) {
   for (; first + Most <= slots; first += Most) body(std::integral_constant<int, Most>{}, first);
-  if constexpr (Most > 1) in_runs<Most / 2>(slots, body, first);
+  if constexpr (Most > 1)
+    in_runs<Most / 2>(slots, body, first);
+  else if (slots == 0)
+    body(std::integral_constant<int, 0>{}, 0);
 }
 
 // As many slots as leave room in the registers, given the vectors that each one keeps there.

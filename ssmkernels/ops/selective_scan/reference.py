@@ -6,6 +6,9 @@ from torch import Tensor
 
 from ssmkernels.ops.selective_scan.problem import Problem, count_groups, is_complex, varies
 
+# So many steps are discretised at once, which leaves the loop over time one operation for each.
+_PIECE_STEPS = 32
+
 
 def scan(problem: Problem) -> tuple[Tensor, Tensor]:
     """The output and the last state, the latter as real pairs if it is complex."""
@@ -24,12 +27,15 @@ def scan(problem: Problem) -> tuple[Tensor, Tensor]:
     def grouped(tensor: Tensor, dim: int) -> Tensor:
         return tensor.unflatten(dim, (groups, channels // groups))
 
+    def in_scan_order(tensor: Tensor) -> Tensor:
+        return tensor.flip(-1) if problem.reverse else tensor
+
     def coefficients(tensor: Tensor) -> Tensor:
         if varies(tensor):
             return numbers(tensor)[:, :, None]
         return grouped(numbers(tensor), 0)[None, ..., None].expand(-1, -1, -1, -1, length)
 
-    # These broadcast to (batch, groups, channels of a group, state), and all but A and h have time last.
+    # These broadcast to (batch, groups, channels of a group, state), and all but h get time as a last axis.
     A, B, C = grouped(numbers(problem.A), 0), coefficients(problem.B), coefficients(problem.C)
     steps, drives = grouped(delta, 1)[:, :, :, None], grouped(delta * u, 1)[:, :, :, None]
     h = (
@@ -38,17 +44,23 @@ def scan(problem: Problem) -> tuple[Tensor, Tensor]:
         else grouped(numbers(problem.initial_state), 1)
     )
 
-    order = -1 if problem.reverse else 1
-    tokens = list(zip(range(length), *[tensor.unbind(-1) for tensor in (steps, drives, B, C)], strict=True))
-    sums: list[Tensor] = []
-    for time, step, drive, B_t, C_t in tokens[::order]:
-        if problem.seq_idx is not None and sums:
-            goes_on = problem.seq_idx[:, time] == problem.seq_idx[:, time - order]
-            h = torch.where(goes_on[:, None, None, None], h, 0)
-        h = torch.exp(step * A) * h + drive * B_t
-        sums.append((C_t * h).sum(-1))
-    # An empty sequence still has to depend on its inputs, so that they get zero gradients.
-    y = torch.stack(sums[::order], -1) if length else ((h * A)[..., None] * drives * B * C).sum(-2)
+    A = A[..., None]
+    goes_on = torch.ones(batch, 1, 1, 1, length, dtype=torch.bool, device=u.device)
+    if problem.seq_idx is not None:
+        ids = in_scan_order(problem.seq_idx)[:, None, None, None]
+        goes_on = ids == torch.cat([ids[..., :1], ids[..., :-1]], dim=-1)
+
+    sums = []
+    pieces = [in_scan_order(tensor).split(_PIECE_STEPS, -1) for tensor in (steps, drives, B, C)]
+    for step, drive, B_piece, C_piece, keep in zip(*pieces, goes_on.split(_PIECE_STEPS, -1), strict=True):
+        decay, inflow = torch.where(keep, torch.exp(step * A), 0), drive * B_piece
+        states = []
+        for decay_t, inflow_t in zip(decay.unbind(-1), inflow.unbind(-1), strict=True):
+            h = torch.addcmul(inflow_t, decay_t, h)
+            states.append(h)
+        # An empty sequence still has to depend on its inputs, so that they get zero gradients.
+        sums.append((C_piece * (torch.stack(states, -1) if states else decay * inflow)).sum(-2))
+    y = in_scan_order(torch.cat(sums, -1))
 
     out = (2 * y.real if is_complex(problem) else y).flatten(1, 2)
     if problem.D is not None:
