@@ -54,17 +54,41 @@ SSM_INLINE char* shared_memory() {
   return reinterpret_cast<char*>(memory);
 }
 
+// Hides how a value was made, so that the compiler keeps it instead of making it again at each use.
+SSM_INLINE int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+SSM_INLINE int64_t pinned(int64_t value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+// Stores to global memory. As plain C++, each of these becomes a branch around its own address arithmetic.
+SSM_INLINE void store_if(int wanted, int64_t address, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(wanted),
+               "l"(address), "f"(value));
+}
+
+SSM_INLINE void store_if(int wanted, int64_t address, uint16_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(wanted),
+               "l"(address), "h"(value));
+}
+
 // Starts to fill 16 aligned bytes of shared memory with `bytes` from `source`, and zeros after them. L2 takes
 // the whole 128-byte line, whose rest the next chunks of a time-last tensor will want.
-SSM_INLINE void copy_granule(void* target, const void* source, int bytes) {
+SSM_INLINE void copy_granule(void* target, int64_t source, int bytes, bool wanted = true) {
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(target));
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
-               "r"(bytes)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::
+          "r"(address),
+      "l"(source), "r"(bytes), "r"(int{wanted})
+      : "memory");
 }
 
 // Starts to fill a float of shared memory from `source`, or else with zero.
-SSM_INLINE void copy_float(float* target, const float* source, bool present) {
+SSM_INLINE void copy_float(float* target, int64_t source, bool present) {
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(target));
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(source),
                "r"(present ? 4 : 0)

@@ -19,6 +19,9 @@ SSM_INLINE float at_least(float x, float bound) { return fmaxf(x, bound); }
 SSM_INLINE int lane_index() { return threadIdx.x % kLanes; }
 SSM_INLINE int warp_index() { return threadIdx.x / kLanes; }
 
+// Global addresses are integers where they may lie outside a tensor, or belong to one that is absent.
+SSM_INLINE int64_t address_of(const void* pointer) { return reinterpret_cast<int64_t>(pointer); }
+
 struct BFloat16 {
   uint16_t bits;
 };
@@ -39,11 +42,11 @@ SSM_INLINE uint32_t narrow_pair(BFloat16, float low, float high) { return to_bfl
 SSM_INLINE uint32_t narrow_pair(Float16, float low, float high) { return to_float16_pair(low, high); }
 
 template <class Element>
-SSM_INLINE Element narrow(float x) {
+SSM_INLINE void store_narrowed_if(int wanted, int64_t address, float x) {
   if constexpr (sizeof(Element) == 4) {
-    return x;
+    store_if(wanted, address, x);
   } else {
-    return {static_cast<uint16_t>(narrow_pair(Element{}, x, 0.0f))};
+    store_if(wanted, address, static_cast<uint16_t>(narrow_pair(Element{}, x, 0.0f)));
   }
 }
 

@@ -62,20 +62,38 @@ struct Tile {
   }
 };
 
+SSM_INLINE Strip add_strips(const Tile& first, const Tile& second) {
+  Strip sum = first.strip();
+  const Strip other = second.strip();
+  for (int i = 0; i < kStripSteps; ++i) sum[i] += other[i];
+  return sum;
+}
+
+// What a kernel may assume of all its tensors, from the most to the least. Each saves registers and
+// instructions.
+enum class Layout {
+  kAligned,   // as the next, and strips are whole and start on granules
+  kTimeLast,  // time runs forward with a stride of 1
+  kAny,
+};
+
 // The rows of a tensor from the one at `offset`. Offsets and strides count elements.
 struct Rows {
   char* data;
   int64_t offset, row_stride, time_stride;
+  int last_rows, last_steps;  // how many exist in the last patch along each axis
+  bool reverse;
 };
 
-// The 16 steps from 16 × `index`, of which the first `steps` exist.
+// The 16 steps from 16 × `index`.
 struct Chunk {
-  int index, steps;
+  unsigned index;
+  bool is_last;
 };
 
-// Bit i is set if step i of this lane's strip exists.
-SSM_INLINE unsigned live_steps(Chunk chunk, bool reverse) {
-  const unsigned in_chunk = reverse ? 0xffff0000u >> chunk.steps : ~(~0u << chunk.steps);
+// Bit i is set if step i of this lane's strip exists, in a chunk of `steps`.
+SSM_INLINE int live_steps(int steps, bool reverse) {
+  const unsigned in_chunk = reverse ? 0xffff0000u >> steps : ~(~0u << steps);
   return in_chunk >> (threadIdx.x % 2 * kStripSteps) & 0xff;
 }
 
@@ -83,48 +101,60 @@ SSM_INLINE unsigned live_steps(Chunk chunk, bool reverse) {
 template <class Element>
 struct alignas(kGranuleBytes) RawPatch {
   char bytes[kPatchSide * (kPatchSide * sizeof(Element) + 2 * kGranuleBytes)];
+  // What each lane copies, which waits here because the walk needs the registers: its first granule in the
+  // first patch, and the bytes from there to the line's end in a whole or last patch and a whole or last
+  // chunk.
+  int64_t sources[kLanes];
+  uint8_t extents[kLanes][2][2];
 };
 
 // Fetches patches without waiting for them. One of the two strides must be 1. What lies outside the tensor
-// reads as zero. With kAligned, time runs forward with stride 1, and strips are whole and on granules.
+// reads as zero.
 //
 // Lines are copied as the aligned granules that hold them. Their pitch in shared memory is congruent to their
 // stride modulo a granule, so that an element's place is linear in its row and step however they are aligned.
-template <class Element, bool kAligned>
+template <class Element, Layout kLayout>
 class PatchReader {
  public:
-  SSM_INLINE PatchReader(Rows rows, RawPatch<Element>& buffer, bool reverse)
-      : buffer_(buffer.bytes), along_time_(kAligned || rows.time_stride == 1) {
+  SSM_INLINE PatchReader(const Rows& rows, RawPatch<Element>& buffer) : buffer_(buffer) {
+    const bool along_time = kTimeLast || rows.time_stride == 1;
     const int line = lane_index() / 2, half = lane_index() % 2;
-    const int64_t line_stride = (along_time_ ? rows.row_stride : rows.time_stride) * kSize;
-    const uintptr_t origin = reinterpret_cast<uintptr_t>(rows.data) + rows.offset * kSize;
-    const int pitch = kPatchSide * kSize + kGranuleBytes + misalignment(line_stride);
-    const int start = misalignment(origin) + line * pitch;
-    shift_ = misalignment(start);
-    source_ = origin + line * line_stride - shift_ + half * kGranuleBytes;
-    target_ = start - shift_ + half * kGranuleBytes;
-    chunk_stride_ = (kAligned ? 1 : rows.time_stride) * (kPatchSide * kSize);
-    patch_stride_ = rows.row_stride * (kPatchSide * kSize);
+    const int64_t line_stride = (along_time ? rows.row_stride : rows.time_stride) * kSize;
+    const int64_t origin = address_of(rows.data) + rows.offset * kSize;
+    const int pitch = kLineBytes + kGranuleBytes + misalignment(line_stride);
+    const int start = misalignment(origin) + line * pitch, shift = misalignment(start);
+    buffer.sources[lane_index()] = origin + line * line_stride - shift + half * kGranuleBytes;
+    target_ = start - shift + half * kGranuleBytes;
+    overhangs_ = shift && !half;
+    chunk_stride_ = (kTimeLast ? 1 : rows.time_stride) * kLineBytes;
+    patch_stride_ = rows.row_stride * kLineBytes;
+    for (int last_patch = 0; last_patch < 2; ++last_patch) {
+      for (int last_chunk = 0; last_chunk < 2; ++last_chunk) {
+        const int height = last_patch ? rows.last_rows : kPatchSide,
+                  steps = last_chunk ? rows.last_steps : kPatchSide;
+        const int lines = along_time ? height : steps, elements = along_time ? steps : height;
+        buffer.extents[lane_index()][last_patch][last_chunk] =
+            line < lines ? max(shift + elements * kSize - half * kGranuleBytes, 0) : 0;
+      }
+    }
 
-    const int time_pitch = along_time_ ? kSize : pitch, row_pitch = along_time_ ? pitch : kSize;
-    const int first_time = reverse ? kPatchSide - 1 - half * kStripSteps : half * kStripSteps;
+    const int time_pitch = along_time ? kSize : pitch, row_pitch = along_time ? pitch : kSize;
+    const int first_time = rows.reverse ? kPatchSide - 1 - half * kStripSteps : half * kStripSteps;
     strip_ = misalignment(origin) + line * row_pitch + first_time * time_pitch;
-    strip_pitch_ = reverse ? -time_pitch : time_pitch;
+    strip_pitch_ = rows.reverse ? -time_pitch : time_pitch;
   }
 
-  // Starts on the 16 rows from 16 × `patch`, of which the first `rows` exist. The warp must have finished
-  // `read`.
-  SSM_INLINE void fetch(Chunk chunk, int rows, int patch = 0) const {
-    const int line = lane_index() / 2, half = lane_index() % 2;
-    const auto source =
-        reinterpret_cast<const char*>(source_ + chunk.index * chunk_stride_ + patch * patch_stride_);
-    const int lines = along_time_ ? rows : chunk.steps, elements = along_time_ ? chunk.steps : rows;
-    const int bytes = line < lines ? shift_ + elements * kSize - half * kGranuleBytes : 0;
-    for (int at = 0; at < kPatchSide * kSize; at += 2 * kGranuleBytes) {
-      copy_granule(buffer_ + target_ + at, source + at, bytes_of_granule(bytes - at));
+  // Starts on the 16 rows from 16 × `patch`. The whole warp must have finished `read`.
+  SSM_INLINE void fetch(Chunk chunk, unsigned patch = 0, bool is_last_patch = true) const {
+    const int64_t source =
+        buffer_.sources[lane_index()] + chunk.index * chunk_stride_ + patch * patch_stride_;
+    const int bytes = buffer_.extents[lane_index()][is_last_patch][chunk.is_last];
+    for (int at = 0; at < kLineBytes; at += 2 * kGranuleBytes) {
+      copy_granule(buffer_.bytes + target_ + at, source + at, bytes_of_granule(bytes - at));
     }
-    if (constexpr int at = kPatchSide * kSize; shift_ && !half) {
-      copy_granule(buffer_ + target_ + at, source + at, max(bytes - at, 0));
+    if (!kAligned) {
+      copy_granule(buffer_.bytes + target_ + kLineBytes, source + kLineBytes, max(bytes - kLineBytes, 0),
+                   overhangs_);
     }
   }
 
@@ -132,13 +162,15 @@ class PatchReader {
   SSM_INLINE Strip read() const {
     Strip strip;
     if constexpr (!kAligned) {
+      const int pitch = kTimeLast ? kSize : pinned(strip_pitch_);
       for (int i = 0; i < kStripSteps; ++i) {
-        strip[i] = widen(*reinterpret_cast<const Element*>(buffer_ + strip_ + i * strip_pitch_));
+        strip[i] = widen(*reinterpret_cast<const Element*>(buffer_.bytes + strip_ + i * pitch));
       }
     } else if constexpr (kSize == 4) {
-      for (int q = 0; q < 2; ++q) strip.set_quad(q, reinterpret_cast<const float4*>(buffer_ + strip_)[q]);
+      for (int q = 0; q < 2; ++q)
+        strip.set_quad(q, reinterpret_cast<const float4*>(buffer_.bytes + strip_)[q]);
     } else {
-      const uint4 granule = *reinterpret_cast<const uint4*>(buffer_ + strip_);
+      const uint4 granule = *reinterpret_cast<const uint4*>(buffer_.bytes + strip_);
       const uint32_t pairs[] = {granule.x, granule.y, granule.z, granule.w};
       for (int i = 0; i < 4; ++i) {
         strip[2 * i] = widen(Element{static_cast<uint16_t>(pairs[i])});
@@ -149,62 +181,69 @@ class PatchReader {
   }
 
  private:
-  static constexpr int kSize = sizeof(Element);
+  static constexpr int kSize = sizeof(Element), kLineBytes = kPatchSide * kSize;
+  static constexpr bool kAligned = kLayout == Layout::kAligned, kTimeLast = kLayout != Layout::kAny;
 
   static SSM_INLINE int misalignment(uint64_t bytes) { return kAligned ? 0 : bytes % kGranuleBytes; }
   static SSM_INLINE int bytes_of_granule(int left) {
     return kAligned ? (left > 0 ? kGranuleBytes : 0) : min(max(left, 0), kGranuleBytes);
   }
 
-  char* buffer_;
-  bool along_time_;
-  uintptr_t source_;
+  RawPatch<Element>& buffer_;
   int64_t chunk_stride_, patch_stride_;
-  int shift_, target_, strip_, strip_pitch_;
+  int target_;  // of the lane's first granule; it copies every other granule of one line
+
+  bool overhangs_;  // whether it has one more granule, because the line is misaligned
+  int strip_, strip_pitch_;
 };
 
-// Stores patches with any strides. The first `rows` rows exist.
-template <class Element, bool kAligned>
+// Stores the last patch of rows, with any strides.
+template <class Element, Layout kLayout>
 class PatchWriter {
  public:
-  SSM_INLINE PatchWriter(Rows tensor, int rows, bool reverse)
-      : transposes_(!kAligned && tensor.time_stride == 1), reverse_(reverse) {
-    const int64_t time_stride = kAligned ? 1 : tensor.time_stride;
+  SSM_INLINE explicit PatchWriter(const Rows& rows)
+      : transposes_(kLayout == Layout::kTimeLast || (!kAligned && rows.time_stride == 1)) {
+    const int64_t time_stride = kLayout == Layout::kAny ? rows.time_stride : 1;
     const int lane = lane_index(), row = transposes_ ? lane / kPatchSide : lane / 2;
     const int step = transposes_ ? lane % kPatchSide : lane % 2 * kStripSteps;
-    time_ = reverse ? kPatchSide - 1 - step : step;
-    first_ = tensor.data + (tensor.offset + row * tensor.row_stride + time_ * time_stride) * kSize;
-    stride_ = (transposes_ ? 2 * tensor.row_stride : reverse ? -time_stride : time_stride) * kSize;
+    const int time = rows.reverse ? kPatchSide - 1 - step : step;
+    first_ =
+        pinned(address_of(rows.data) + (rows.offset + row * rows.row_stride + time * time_stride) * kSize);
+    stride_ = (transposes_ ? 2 * rows.row_stride : rows.reverse ? -time_stride : time_stride) * kSize;
     chunk_stride_ = time_stride * (kPatchSide * kSize);
-    live_rows_ = transposes_ ? ~(~0u << (rows - row + 1) / 2) : row < rows ? 0xff : 0;
+    const int live_rows = transposes_            ? (1 << (rows.last_rows - row + 1) / 2) - 1
+                          : row < rows.last_rows ? 0xff
+                                                 : 0;
+    const int live_at_end =
+        transposes_ ? -(time < rows.last_steps) : live_steps(rows.last_steps, rows.reverse);
+    live_ = pinned(live_rows | (live_rows & live_at_end) << kStripSteps);
   }
 
   // The warp's part of `scratch` is overwritten.
   SSM_INLINE void write(Strip strip, Chunk chunk, Tile& scratch) const {
-    char* const first = first_ + chunk.index * chunk_stride_;
+    int64_t address = first_ + chunk.index * chunk_stride_;
+    const int live = chunk.is_last ? live_ >> kStripSteps : live_;
     if constexpr (kAligned) {
-      if (live_rows_ && time_ < chunk.steps) write_granules(strip, first);
+      if (live & 1) write_granules(strip, address);
     } else {
-      unsigned live = live_steps(chunk, reverse_);
-      // Strips of a time-last tensor would touch 16 sectors with each store. Lanes become steps, and touch 2.
+      // Strips of a time-last tensor would touch 16 rows with each store. Lanes become steps, and touch 2.
       if (transposes_) {
         scratch.put_strip(strip);
         __syncwarp();
         const int row = warp_index() * kPatchSide + lane_index() / kPatchSide;
         for (int i = 0; i < kStripSteps; ++i) strip[i] = scratch.at(row + 2 * i, lane_index() % kPatchSide);
-        live = time_ < chunk.steps ? 0xff : 0;
       }
-      live &= live_rows_;
-      for (int i = 0; i < kStripSteps; ++i) {
-        if (live >> i & 1) *reinterpret_cast<Element*>(first + i * stride_) = narrow<Element>(strip[i]);
+      for (int i = 0; i < kStripSteps; ++i, address = pinned(address + stride_)) {
+        store_narrowed_if<Element>(live & 1 << i, address, strip[i]);
       }
     }
   }
 
  private:
   static constexpr int kSize = sizeof(Element);
+  static constexpr bool kAligned = kLayout == Layout::kAligned;
 
-  static SSM_INLINE void write_granules(const Strip& strip, char* address) {
+  static SSM_INLINE void write_granules(const Strip& strip, int64_t address) {
     if constexpr (kSize == 4) {
       for (int q = 0; q < 2; ++q) reinterpret_cast<float4*>(address)[q] = strip.quad(q);
     } else {
@@ -214,11 +253,9 @@ class PatchWriter {
     }
   }
 
-  bool transposes_, reverse_;
-  char* first_;
-  int64_t stride_, chunk_stride_;
-  int time_;
-  unsigned live_rows_;
+  bool transposes_;
+  int64_t first_, stride_, chunk_stride_;
+  int live_;  // which of the lane's 8 stores exist: a byte for a whole chunk, and one for the last
 };
 
 }  // namespace ssm

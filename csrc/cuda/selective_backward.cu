@@ -6,6 +6,8 @@
 // dB and dC are sums over the lanes. The lanes form four rings of 8, and those of a ring take the states in
 // turns that are staggered by one. A state's running sums travel round the ring to the lane whose turn it is,
 // so each term costs one shuffle, and its addition is part of the multiply-add that forms it.
+#include <array>
+
 #include "selective_spans.h"
 #include "selective_totals.h"
 
@@ -13,12 +15,21 @@ namespace ssm::selective {
 
 constexpr int kRings = kLanes / kWarpStates;
 
+// What a thread keeps from chunk to chunk, beside its states.
+struct Belongings {
+  float bias[kThreads], D[kThreads], d_bias[kThreads], d_D[kThreads];
+  float4* share[kThreads];  // its first place among the shares of dB and dC
+};
+
 template <class Element>
 struct BackwardShared {
   RawPatch<Element> u[kWarps], delta[kWarps], z[kWarps], d_out[kWarps], raw_coefficients[kWarps];
-  Tile steps, drives, d_y, coefficients;
-  Tile inputs, step_slopes, d_z_factors;  // wait here while the walk needs the registers
-  Tile y[kWarps], d_drives[kWarps], d_steps[kWarps];
+  Tile steps, d_y;
+  Tile drives, coefficients;  // After the walk these hold the warps' sums for d drive, to fit more blocks.
+                              // These wait here while the walk needs the registers.
+  Tile inputs, step_slopes, d_z_factors;
+  Belongings own;
+  Tile y[kWarps], d_steps[kWarps];
   float first_states[2][kRoundStates][kLanes];  // of this round and the next
 };
 
@@ -30,14 +41,6 @@ struct Cells {
   static constexpr int kFloatsPerCell = 3;
   float rate[kThreads], carry[kThreads], d_A[kThreads];
 };
-
-struct Cell {
-  float rate, carry, d_A;
-};
-
-SSM_INLINE Cell load_cell(const Cells& cells) {
-  return {cells.rate[threadIdx.x], cells.carry[threadIdx.x], cells.d_A[threadIdx.x]};
-}
 
 // A chunk's sums over the warp's states, for the lane's channel.
 struct ChunkSums {
@@ -59,31 +62,36 @@ SSM_INLINE Strip walk_round(ChunkSums& sums, Cells* cells, const BackwardShared<
   const int lane = lane_index(), lane_ahead = (lane + kRings) % kLanes;
   const Row step = shared.steps.row(lane), drive = shared.drives.row(lane), d_y = shared.d_y.row(lane);
   Row d_B{}, d_C{};
-  Cell next = load_cell(cells[0]);
+  float next_rate = cells->rate[threadIdx.x], next_carry = cells->carry[threadIdx.x];
 #pragma unroll 1
   for (int turn = 0; turn < kWarpStates; ++turn) {
-    Cell cell = next;
-    next = load_cell(cells[(turn + 1) % kWarpStates]);
+    const float rate = next_rate;
+    float carry = next_carry;
+    const Cells& next = cells[(turn + 1) % kWarpStates];
+    next_rate = next.rate[threadIdx.x], next_carry = next.carry[threadIdx.x];
     const int state = warp_index() * kWarpStates + state_in_turn(turn);
-    const Row B = shared.coefficients.row(state), C = shared.coefficients.row(kRoundStates + state);
+    const Row C = shared.coefficients.row(kRoundStates + state);
+    Row a, later;
+#pragma unroll
+    for (int t = kChunkSteps - 1; t >= 0; --t) {
+      a[t] = decay(step[t], rate), later[t] = carry;
+      d_B[t] =
+          __shfl_sync(kWholeWarp, d_B[t], lane_ahead) + retreat_carry(carry, a[t], d_y[t], C[t]) * drive[t];
+      if (restarts >> t & 1) carry = 0.0f;
+    }
+    cells[turn].carry[threadIdx.x] = carry;
+    const Row B = shared.coefficients.row(state);
+    const float earlier_d_A = cells[turn].d_A[threadIdx.x];
     float h = shared.first_states[parity][state][lane];
-    Row a, kept;
+    float d_A = 0.0f;  // apart from the long sum, which would round each small term
 #pragma unroll
     for (int t = 0; t < kChunkSteps; ++t) {
       if (restarts >> t & 1) h = 0.0f;
-      a[t] = decay(step[t], cell.rate);
-      kept[t] = advance(h, sums.y[t], a[t], drive[t], B[t], C[t]);
+      const float kept = advance(h, sums.y[t], a[t], drive[t], B[t], C[t]);
       d_C[t] = __shfl_sync(kWholeWarp, d_C[t], lane_ahead) + gradient_of_C(h, d_y[t]);
+      retreat(later[t], sums.tokens[t], d_A, a[t], kept, rate, step[t], d_y[t], B[t], C[t]);
     }
-    float d_A = 0.0f;  // apart from the long sum, which would round each small term
-#pragma unroll
-    for (int t = kChunkSteps - 1; t >= 0; --t) {
-      const float g =
-          retreat(cell.carry, sums.tokens[t], d_A, a[t], kept[t], cell.rate, step[t], d_y[t], B[t], C[t]);
-      d_B[t] = __shfl_sync(kWholeWarp, d_B[t], lane_ahead) + g * drive[t];
-      if (restarts >> t & 1) cell.carry = 0.0f;
-    }
-    cells[turn].carry[threadIdx.x] = cell.carry, cells[turn].d_A[threadIdx.x] = cell.d_A + d_A;
+    cells[turn].d_A[threadIdx.x] = earlier_d_A + d_A;
   }
   Strip quarter;
 #pragma unroll
@@ -124,8 +132,9 @@ SSM_INLINE void share_sums(BackwardShared<Element>& shared, const ChunkSums& sum
   for (int t = 0; t < kChunkSteps; ++t)
     d_drives[t] = sums.tokens[t].d_drive, d_steps[t] = sums.tokens[t].d_step_by_log2e;
   shared.y[warp_index()].put_row(lane_index(), sums.y);
-  shared.d_drives[warp_index()].put_row(lane_index(), d_drives);
   shared.d_steps[warp_index()].put_row(lane_index(), d_steps);
+  __syncthreads();
+  (warp_index() ? shared.coefficients : shared.drives).put_row(lane_index(), d_drives);
   __syncthreads();
 }
 
@@ -136,8 +145,9 @@ struct StripGradients {
 
 template <class Element>
 SSM_INLINE StripGradients finish_tokens(const BackwardShared<Element>& shared, float D) {
-  const Strip y = add_shares(shared.y), d_drives = add_shares(shared.d_drives),
-              d_steps = add_shares(shared.d_steps);
+  const Strip y = add_strips(shared.y[0], shared.y[1]),
+              d_steps = add_strips(shared.d_steps[0], shared.d_steps[1]);
+  const Strip d_drives = add_strips(shared.drives, shared.coefficients);
   const Strip u = shared.inputs.strip(), steps = shared.steps.strip(), slopes = shared.step_slopes.strip();
   const Strip d_y = shared.d_y.strip(), d_z_factors = shared.d_z_factors.strip();
   StripGradients d{};
@@ -148,20 +158,6 @@ SSM_INLINE StripGradients finish_tokens(const BackwardShared<Element>& shared, f
     d.bias += token.delta;
   }
   return d;
-}
-
-// Starts to copy the warp's states before a chunk.
-template <class Block>
-SSM_INLINE void fetch_first_states(const Block& block, int ordinal, int round,
-                                   float (&target)[kRoundStates][kLanes]) {
-  const Scan& scan = block.scan;
-  const float* source = ordinal ? scan.checkpoints + block.checkpoint_at(ordinal, round)
-                                : scan.initial_state + block.states_at(block.batch, round);
-  const int stride = ordinal ? block.channels : 1;
-  const int live = ordinal || scan.initial_state ? block.live_states(round) : 0;
-  for (int i = 0; i < kWarpStates; ++i) {
-    copy_float(&target[warp_index() * kWarpStates + i][lane_index()], source + i * stride, i < live);
-  }
 }
 
 // The turn in which a lane takes its warp's state `i`.
@@ -190,8 +186,8 @@ SSM_INLINE void finish_span(const Block& block, const BackwardCall& call, const 
   for (int round = 0; round < call.plan.rounds; ++round, cells += kWarpStates) {
     States carry, d_A;
     for (int i = 0; i < kWarpStates; ++i) {
-      const Cell cell = load_cell(cells[turn_of_state(i)]);
-      carry[i] = cell.carry, d_A[i] = cell.d_A;
+      const Cells& own = cells[turn_of_state(i)];
+      carry[i] = own.carry[threadIdx.x], d_A[i] = own.d_A[threadIdx.x];
     }
     block.store_states(share, 0, round, d_A);
     if (call.d.initial_state && !block.span)
@@ -214,57 +210,68 @@ static __global__ void __launch_bounds__(kThreads, 4) selective_backward(const B
   const auto z = block.reader(scan.z, shared.z), d_out = block.reader(call.d_out, shared.d_out);
   const CoefficientStream coefficients(block, shared.raw_coefficients);
   Restarts restarts(block);
+  const Checkpoints checkpoints(block);
   int parity = 1;
-  const auto fetch = [&](int ordinal, int round) {
-    coefficients.fetch(ordinal, round);
-    fetch_first_states(block, ordinal, round, shared.first_states[parity ^ 1]);
-    if (round) return;
-    const Chunk chunk = block.chunk(ordinal);
-    u.fetch(chunk, block.warp_channels), delta.fetch(chunk, block.warp_channels);
-    d_out.fetch(chunk, block.warp_channels), restarts.fetch(chunk);
-    if (gated) z.fetch(chunk, block.warp_channels);
+  const auto fetch_states = [&](int ordinal, int round) {
+    float* const first_states = &shared.first_states[parity ^ 1][warp_index() * kWarpStates][lane_index()];
+    const auto copy = [&](int i, int64_t at, bool exists) {
+      copy_float(first_states + i * kLanes, at, exists);
+    };
+    ordinal ? checkpoints.for_each(ordinal, round, copy) : block.for_each_initial_state(round, copy);
   };
-  fetch(block.end_chunk - 1, 0);
+  const auto fetch_tokens = [&](int ordinal) {
+    const Chunk chunk = block.chunk(ordinal);
+    u.fetch(chunk), delta.fetch(chunk);
+    d_out.fetch(chunk), restarts.fetch(chunk);
+    if (gated) z.fetch(chunk);
+  };
+  fetch_tokens(block.end_chunk - 1), coefficients.fetch(block.end_chunk - 1, 0),
+      fetch_states(block.end_chunk - 1, 0);
 
   Cells* const cells = reinterpret_cast<Cells*>(block.cells(&shared + 1));
   fill_cells(block, cells, call.d_last_state);
-  const float bias = block.of_strip(scan.delta_bias), D = block.of_strip(scan.D);
+  const int thread = threadIdx.x;
+  Belongings& own = shared.own;
+  own.bias[thread] = block.of_strip(scan.delta_bias), own.D[thread] = block.of_strip(scan.D);
+  own.d_bias[thread] = own.d_D[thread] = 0.0f;
   const auto d_u = block.writer(call.d.u), d_delta = block.writer(call.d.delta), d_z = block.writer(call.d.z);
   const int64_t tile = (block.batch * scan.sizes.groups + block.group) * plan.group_tiles + block.tile;
-  float4* const share = reinterpret_cast<float4*>(scan.workspace + call.shares.coefficients_at +
-                                                  tile * call.shares.tile_floats);
-  float d_D = 0.0f, d_bias = 0.0f;
+  float* const share = scan.workspace + call.shares.coefficients_at + tile * call.shares.tile_floats;
+  own.share[thread] = reinterpret_cast<float4*>(share + lane_index() % kRings * kStripSteps);
 
   for (int ordinal = block.end_chunk - 1; ordinal >= block.first_chunk; --ordinal) {
     const Chunk chunk = block.chunk(ordinal);
     wait_for_copies();
     __syncwarp();
-    d_D +=
-        prepare_tokens(shared, u.read(), block.step_sizes(delta.read(), bias, chunk), d_out.read(), gated, z);
+    const Activation<Strip> steps = block.step_sizes(delta.read(), own.bias[thread], chunk);
+    own.d_D[thread] += prepare_tokens(shared, u.read(), steps, d_out.read(), gated, z);
     const unsigned restart_bits = restarts.read();
+    __syncwarp();
+    if (ordinal > block.first_chunk) fetch_tokens(ordinal - 1);
 
     ChunkSums sums{};
-#pragma unroll 1
-    for (int round = 0; round < plan.rounds; ++round) {
+    const auto walk = [&](int round) {
       parity ^= 1;
-      coefficients.stage(shared.coefficients, ordinal, round, -1, fetch);
-      const Strip quarter = walk_round(sums, cells + round * kWarpStates, shared, parity, restart_bits);
+      coefficients.stage(shared.coefficients, ordinal, round, -1, fetch_states);
+      Cells* const own_cells = cells + round * kWarpStates;
+      const Strip quarter = restart_bits ? walk_round(sums, own_cells, shared, parity, restart_bits)
+                                         : walk_round(sums, own_cells, shared, parity, 0);
       if (const int state = block.first_state(round) + state_in_turn(kWarpStates - 1);
           state < scan.sizes.state) {
-        float4* const own =
-            share + ((chunk.index * scan.sizes.state + state) * kRings + lane_index() % kRings) * 2;
-        own[0] = quarter.quad(0), own[1] = quarter.quad(1);
+        float4* const quads = own.share[thread] + (chunk.index * scan.sizes.state + state) * (2 * kRings);
+        quads[0] = quarter.quad(0), quads[1] = quarter.quad(1);
       }
-    }
+    };
+    for_each_round(plan, walk, [](int) {});
     share_sums(shared, sums);
 
-    const StripGradients gradients = finish_tokens(shared, D);
-    d_bias += gradients.bias;
-    d_u.write(gradients.u, chunk, shared.d_drives[0]),
+    const StripGradients gradients = finish_tokens(shared, own.D[thread]);
+    own.d_bias[thread] += gradients.bias;
+    d_u.write(gradients.u, chunk, shared.d_steps[1]),
         d_delta.write(gradients.delta, chunk, shared.d_steps[0]);
     if (gated) d_z.write(gradients.z, chunk, shared.y[0]);
   }
-  finish_span(block, call, cells, d_D, d_bias);
+  finish_span(block, call, cells, own.d_D[thread], own.d_bias[thread]);
 }
 
 SSM_EXPORT void selective_scan_backward_needs(const Sizes* sizes, Needs* needs) {
@@ -280,16 +287,17 @@ SSM_EXPORT void selective_scan_backward_needs(const Sizes* sizes, Needs* needs) 
 SSM_EXPORT const char* selective_scan_backward(const BackwardArguments* arguments) {
   const Plan plan(arguments->scan.sizes, Cells::kFloatsPerCell);
   const BackwardCall call{*arguments, plan, Shares(arguments->scan.sizes, plan)};
-  const Form form = choose_form(call.scan, call.d_out, call.d.u, call.d.delta, call.d.z);
+  const Form form = choose_form(call.scan, {call.d_out, call.d.u, call.d.delta, call.d.z});
   return with_element(call.scan.sizes.dtype, [&](auto element) {
     using Element = decltype(element);
     if (const char* error = summarise_spans<-1, Element>(call.queue, {call.scan, plan, call.d_out}, form))
       return error;
-    const auto kernel = form == Form::kAligned   ? selective_backward<Element, Form::kAligned>
-                        : form == Form::kStrided ? selective_backward<Element, Form::kStrided>
-                                                 : selective_backward<Element, Form::kPacked>;
+    const std::array kernels = {
+        selective_backward<Element, Form::kAligned>, selective_backward<Element, Form::kTimeLast>,
+        selective_backward<Element, Form::kAny>, selective_backward<Element, Form::kPacked>};
     const int shared_bytes = plan.shared_bytes(sizeof(BackwardShared<Element>));
-    if (const char* error = launch(call.queue, kernel, plan.blocks, kThreads, shared_bytes, call))
+    if (const char* error =
+            launch(call.queue, kernels[static_cast<int>(form)], plan.blocks, kThreads, shared_bytes, call))
       return error;
     return add_totals<Element>(call);
   });

@@ -14,22 +14,27 @@ namespace ssm::selective {
 
 using States = Floats<kWarpStates>;
 
+// The part of `retreat` that needs no state: moves `carry` back by one step, and returns g.
+SSM_INLINE float retreat_carry(float& carry, float a, float d_y, float C) {
+  TokenSums<float> unused{};
+  return retreat(carry, unused, unused.d_drive, a, 0.0f, 0.0f, 0.0f, d_y, 0.0f, C);
+}
+
 template <class Element, Form kForm>
 struct Block {
-  static constexpr bool kAligned = kForm == Form::kAligned;
-  using Reader = PatchReader<Element, kAligned>;
-  using Writer = PatchWriter<Element, kAligned>;
+  using Reader = PatchReader<Element, kLayoutOf<kForm>>;
+  using Writer = PatchWriter<Element, kLayoutOf<kForm>>;
 
   const Scan& scan;
   const Plan& plan;
   bool reverse;
   int64_t batch, group, first_channel;
   int tile, span;
-  int channels, warp_channels;  // that exist, in the tile and in this warp's patch
-  int first_chunk, end_chunk;   // counted in the order of the scan
+  int channels;                // that exist in the tile
+  int first_chunk, end_chunk;  // counted in the order of the scan
 
   SSM_INLINE Block(const Scan& scan, const Plan& plan)
-      : scan(scan), plan(plan), reverse(!kAligned && scan.reverse) {
+      : scan(scan), plan(plan), reverse(kLayoutOf<kForm> == Layout::kAny && scan.reverse) {
     // Neighbouring blocks share B and C, and the cache lines of channel-last tensors.
     const unsigned tiles = plan.group_tiles, groups = scan.sizes.groups, spans = plan.spans;
     tile = blockIdx.x % tiles;
@@ -38,7 +43,7 @@ struct Block {
     batch = blockIdx.x / tiles / groups / spans;
     first_channel = group * plan.group_channels + int64_t{tile} * kLanes;
     channels = tile + 1 < plan.group_tiles ? kLanes : (plan.group_channels - 1) % kLanes + 1;
-    warp_channels = min(max(channels - warp_index() * kPatchSide, 0), kPatchSide);
+
     first_chunk = span * plan.span_chunks;
     end_chunk = min(first_chunk + plan.span_chunks, plan.chunks);
   }
@@ -46,20 +51,26 @@ struct Block {
   // Chunks start at multiples of 16 in either direction, so a reverse scan meets the partial one first.
   SSM_INLINE Chunk chunk(int ordinal) const {
     const int index = reverse ? plan.chunks - 1 - ordinal : ordinal;
-    return {index, index == plan.chunks - 1 ? plan.last_chunk_steps : kChunkSteps};
+    return {static_cast<unsigned>(index), index == plan.chunks - 1};
   }
+
+  SSM_INLINE bool owns(int ordinal) const { return first_chunk <= ordinal && ordinal < end_chunk; }
 
   SSM_INLINE Rows rows_of(const Tokens& x) const {
     const int64_t channel = first_channel + warp_index() * kPatchSide;
-    return {x.data, batch * x.batch_stride + channel * x.channel_stride, x.channel_stride, x.time_stride};
+    const int rows = min(max(channels - warp_index() * kPatchSide, 0), kPatchSide);
+    const int64_t offset = batch * x.batch_stride + channel * x.channel_stride;
+    return {x.data, offset, x.channel_stride, x.time_stride, rows, plan.last_chunk_steps, reverse};
   }
   SSM_INLINE Rows rows_of(const Coefficients& x) const {
-    return {x.data, batch * x.batch_stride + group * x.group_stride, x.state_stride, x.time_stride};
+    const int rows = (scan.sizes.state - 1) % kRoundStates + 1;
+    const int64_t offset = batch * x.batch_stride + group * x.group_stride;
+    return {x.data, offset, x.state_stride, x.time_stride, rows, plan.last_chunk_steps, reverse};
   }
   SSM_INLINE Reader reader(const Tokens& x, RawPatch<Element> (&buffers)[kWarps]) const {
-    return {rows_of(x), buffers[warp_index()], reverse};
+    return {rows_of(x), buffers[warp_index()]};
   }
-  SSM_INLINE Writer writer(const Tokens& x) const { return {rows_of(x), warp_channels, reverse}; }
+  SSM_INLINE Writer writer(const Tokens& x) const { return Writer(rows_of(x)); }
 
   // D or the bias of this thread's strips.
   SSM_INLINE float of_strip(const float* parameter) const {
@@ -77,10 +88,10 @@ struct Block {
       }
     };
     scan.softplus ? fill(true) : fill(false);
-    if (chunk.steps < kChunkSteps) {
-      const unsigned live = live_steps(chunk, reverse);
+    if (chunk.is_last) {
+      const int live = live_steps(plan.last_chunk_steps, reverse);
       for (int i = 0; i < kStripSteps; ++i) {
-        if (!(live >> (kAligned ? 0 : i) & 1)) steps.value[i] = steps.slope[i] = 0.0f;
+        if (!(live >> (kForm == Form::kAligned ? 0 : i) & 1)) steps.value[i] = steps.slope[i] = 0.0f;
       }
     }
     return steps;
@@ -110,6 +121,14 @@ struct Block {
     }
   }
 
+  // Like `Checkpoints::for_each`, for the first chunk.
+  template <class Move>
+  SSM_INLINE void for_each_initial_state(int round, Move move) const {
+    const int64_t first = address_of(scan.initial_state) + states_at(batch, round) * sizeof(float);
+    const int live = scan.initial_state ? live_states(round) : 0;
+    for (int i = 0; i < kWarpStates; ++i) move(i, first + i * sizeof(float), i < live);
+  }
+
   SSM_INLINE States rates(int round) const {
     States rates = load_states(scan.A, 0, round);
     for (int i = 0; i < kWarpStates; ++i) {
@@ -117,13 +136,6 @@ struct Block {
       if (rates[i] < -FLT_MAX) rates[i] = -FLT_MAX;  // so that a step of 0 still gives a decay of 1
     }
     return rates;
-  }
-
-  // Where this thread's states of `round` start in the checkpoint before a chunk. They lie `channels` apart.
-  SSM_INLINE int64_t checkpoint_at(int ordinal, int round) const {
-    const int64_t state = scan.sizes.state, size = scan.sizes.channels * state;
-    const int64_t own = batch * (plan.chunks - 1) * size + first_channel * state + lane_index();
-    return own + (ordinal - 1) * size + int64_t{first_state(round)} * channels;
   }
 
   // The block's cells. `shared` is where they would lie in shared memory.
@@ -140,33 +152,47 @@ class CoefficientStream {
   SSM_INLINE CoefficientStream(const Block<Element, kForm>& block, RawPatch<Element> (&buffers)[kWarps])
       : block_(block),
         reader_(warp_index() ? block.rows_of(block.scan.C) : block.rows_of(block.scan.B),
-                buffers[warp_index()], block.reverse) {}
+                buffers[warp_index()]) {}
 
   SSM_INLINE void fetch(int ordinal, int round) const {
-    const int states = min(static_cast<int>(block_.scan.sizes.state) - round * kRoundStates, kRoundStates);
-    reader_.fetch(block_.chunk(ordinal), states, round);
+    reader_.fetch(block_.chunk(ordinal), round, round + 1 == block_.plan.rounds);
   }
 
-  // Fills `tile` for `round`, and calls `fetch_next(ordinal, round)` unless this is the block's last round.
-  // `order` is 1 or -1. A chunk's first round relies on the wait and the barrier of the work on tokens.
+  // Fills `tile` for `round`. Unless that is the block's last, fetches the next and tells `fetch_more` which
+  // it is. Chunks follow in `order`, 1 or -1. The warp must have waited for its copies, and the block have
+  // left the tile.
   template <class Fetch>
-  SSM_INLINE void stage(Tile& tile, int ordinal, int round, int order, Fetch fetch_next) const {
-    if (round) {
-      wait_for_copies();
-      __syncthreads();
-    }
+  SSM_INLINE void stage(Tile& tile, int ordinal, int round, int order, Fetch fetch_more) const {
     tile.put_strip(reader_.read());
     __syncthreads();
-    const bool wraps = round + 1 == block_.plan.rounds;
-    const int next = wraps ? ordinal + order : ordinal;
-    if (order > 0 ? next < block_.end_chunk : next >= block_.first_chunk)
-      fetch_next(next, wraps ? 0 : round + 1);
+    if (++round == block_.plan.rounds) round = 0, ordinal += order;
+    if (order > 0 ? ordinal < block_.end_chunk : ordinal >= block_.first_chunk) {
+      fetch(ordinal, round), fetch_more(ordinal, round);
+    }
+  }
+  SSM_INLINE void stage(Tile& tile, int ordinal, int round, int order) const {
+    stage(tile, ordinal, round, order, [](int, int) {});
   }
 
  private:
   const Block<Element, kForm>& block_;
   typename Block<Element, kForm>::Reader reader_;
 };
+
+// Calls `walk(round)` for each round of a chunk. If there are several, `swap(round)` follows each.
+template <class Walk, class Swap>
+SSM_INLINE void for_each_round(const Plan& plan, Walk walk, Swap swap) {
+  int round = 0;
+#pragma unroll 1
+  do {
+    walk(round);
+    if (pinned(plan.rounds) > 1) {
+      swap(round);
+      wait_for_copies();
+      __syncthreads();
+    }
+  } while (++round < plan.rounds);
+}
 
 // Finds where packed sequences start, one chunk ahead. Lane i looks at step i.
 template <class Element, Form kForm>
@@ -198,6 +224,38 @@ class Restarts {
   int64_t sequence_ = 0, sequence_before_ = 0;
 };
 
+// A thread's states before each chunk but the first.
+class Checkpoints {
+ public:
+  template <class Block>
+  SSM_INLINE explicit Checkpoints(const Block& block)
+      : state_stride_(block.channels * kFloatBytes), live_states_(pinned(block.live_states(0))) {
+    const Sizes& sizes = block.scan.sizes;
+    chunk_stride_ = sizes.channels * sizes.state * kFloatBytes;
+    const int64_t own =
+        block.first_channel * sizes.state + block.first_state(0) * block.channels + lane_index();
+    const int64_t chunks_before = block.batch * (block.plan.chunks - 1) - 1;
+    first_ = pinned(address_of(block.scan.checkpoints) + chunks_before * chunk_stride_ + own * kFloatBytes);
+  }
+
+  // Calls `move(i, address, exists)` for each of the thread's states in `round`.
+  template <class Move>
+  SSM_INLINE void for_each(unsigned ordinal, unsigned round, Move move) const {
+    const int64_t address =
+        pinned(first_ + ordinal * chunk_stride_ + int64_t{round} * (kRoundStates * state_stride_));
+    const int live = live_states_ - static_cast<int>(round) * kRoundStates;
+    const unsigned stride = pinned(static_cast<int>(state_stride_));
+    for (int i = 0; i < kWarpStates; ++i) move(i, address + int64_t{stride} * i, i < live);
+  }
+
+ private:
+  static constexpr int kFloatBytes = sizeof(float);
+
+  unsigned state_stride_;
+  int live_states_;
+  int64_t first_, chunk_stride_;
+};
+
 // A thread's states and rates. With more than one round they take turns in registers, and wait in the cells.
 class ResidentStates {
  public:
@@ -219,25 +277,16 @@ class ResidentStates {
       rate.set_quad(q, cells_of(round)[(2 + q) * kThreads]);
     }
   }
-  SSM_INLINE void finish(int round) {
-    if (rounds_ == 1) return;
+  SSM_INLINE void swap_for_next(int round) {
     store(round, false);
     load(round + 1 == rounds_ ? 0 : round + 1);
   }
 
  private:
-  SSM_INLINE float4* cells_of(int round) const { return cells_ + int64_t{round} * (4 * kThreads); }
+  SSM_INLINE float4* cells_of(unsigned round) const { return cells_ + int64_t{round} * (4 * kThreads); }
 
   float4* cells_;
   int rounds_;
 };
-
-// The sum of the two warps' shares of this thread's strip.
-SSM_INLINE Strip add_shares(const Tile (&shares)[kWarps]) {
-  Strip sum = shares[0].strip();
-  const Strip other = shares[1].strip();
-  for (int i = 0; i < kStripSteps; ++i) sum[i] += other[i];
-  return sum;
-}
 
 }  // namespace ssm::selective

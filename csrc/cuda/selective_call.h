@@ -6,6 +6,9 @@
 // in rounds of 16 states.
 #pragma once
 
+#include <algorithm>
+#include <initializer_list>
+
 #include "patches.h"
 
 namespace ssm::selective {
@@ -80,28 +83,39 @@ struct Plan {
   int shared_bytes(int fixed) const { return fixed + (cells_are_shared ? cell_floats * sizeof(float) : 0); }
 };
 
-// Each kernel is compiled in these forms, from the fastest to the most general.
-enum class Form { kAligned, kStrided, kPacked };
+// Each main kernel is compiled for each layout, and once more, for any layout, with seq_idx.
+enum class Form { kAligned, kTimeLast, kAny, kPacked };
+
+template <Form kForm>
+constexpr Layout kLayoutOf = kForm == Form::kAligned    ? Layout::kAligned
+                             : kForm == Form::kTimeLast ? Layout::kTimeLast
+                                                        : Layout::kAny;
 
 template <class... Strides>
-bool on_granules(DType dtype, const char* data, Strides... strides) {
-  return (reinterpret_cast<uintptr_t>(data) | ... | (strides * element_bytes(dtype))) % kGranuleBytes == 0;
+Form form_of(DType dtype, const char* data, int64_t time_stride, Strides... strides) {
+  if (data && time_stride != 1) return Form::kAny;
+  const bool aligned =
+      (reinterpret_cast<uintptr_t>(data) | ... | (strides * element_bytes(dtype))) % kGranuleBytes == 0;
+  return aligned ? Form::kAligned : Form::kTimeLast;
 }
 
-inline bool is_aligned(DType dtype, const Tokens& x) {
-  return !x.data || (x.time_stride == 1 && on_granules(dtype, x.data, x.batch_stride, x.channel_stride));
-}
-
-inline bool is_aligned(DType dtype, const Coefficients& x) {
-  return x.time_stride == 1 && on_granules(dtype, x.data, x.batch_stride, x.group_stride, x.state_stride);
-}
-
-template <class... Others>
-Form choose_form(const Scan& scan, const Others&... others) {
+// The fastest form that serves the scan's tensors and the pass's `others`.
+inline Form choose_form(const Scan& scan, std::initializer_list<Tokens> others) {
   if (scan.seq_idx) return Form::kPacked;
-  const auto all_aligned = [&](const auto&... x) { return (is_aligned(scan.sizes.dtype, x) && ...); };
-  const bool aligned = all_aligned(scan.u, scan.delta, scan.z, scan.B, scan.C, others...);
-  return aligned && !scan.reverse && scan.sizes.length % kStripSteps == 0 ? Form::kAligned : Form::kStrided;
+  if (scan.reverse) return Form::kAny;
+  const DType dtype = scan.sizes.dtype;
+  Form form = scan.sizes.length % kStripSteps ? Form::kTimeLast : Form::kAligned;
+  const std::initializer_list<Tokens> inputs = {scan.u, scan.delta, scan.z};
+  for (const auto& tensors : {inputs, others}) {
+    for (const Tokens& x : tensors) {
+      form = std::max(form, form_of(dtype, x.data, x.time_stride, x.batch_stride, x.channel_stride));
+    }
+  }
+  for (const Coefficients& x : {scan.B, scan.C}) {
+    form =
+        std::max(form, form_of(dtype, x.data, x.time_stride, x.batch_stride, x.group_stride, x.state_stride));
+  }
+  return form;
 }
 
 }  // namespace ssm::selective

@@ -3,6 +3,8 @@
 //   h ← exp(Δ·A)·h + Δ·u·B      out = (Σ C·h + D·u)·silu(z)
 //
 // In the walk a thread owns 8 states of one channel, in registers. B and C are the same for all lanes.
+#include <array>
+
 #include "selective_spans.h"
 
 namespace ssm::selective {
@@ -45,7 +47,8 @@ SSM_INLINE void walk_round(ResidentStates& states, Row& y, const ForwardShared<E
 }
 
 template <class Element, Form kForm>
-static __global__ void __launch_bounds__(kThreads, 6) selective_forward(const ForwardCall call) {
+static __global__ void __launch_bounds__(kThreads, kForm == Form::kPacked ? 4 : 6)
+    selective_forward(const ForwardCall call) {
   const Scan& scan = call.scan;
   const Plan& plan = call.plan;
   const Block<Element, kForm> block(scan, plan);
@@ -55,14 +58,12 @@ static __global__ void __launch_bounds__(kThreads, 6) selective_forward(const Fo
   const auto z = block.reader(scan.z, shared.z);
   const CoefficientStream coefficients(block, shared.raw_coefficients);
   Restarts restarts(block);
-  const auto fetch = [&](int ordinal, int round) {
-    coefficients.fetch(ordinal, round);
-    if (round) return;
+  const auto fetch_tokens = [&](int ordinal) {
     const Chunk chunk = block.chunk(ordinal);
-    u.fetch(chunk, block.warp_channels), delta.fetch(chunk, block.warp_channels), restarts.fetch(chunk);
-    if (gated) z.fetch(chunk, block.warp_channels);
+    u.fetch(chunk), delta.fetch(chunk), restarts.fetch(chunk);
+    if (gated) z.fetch(chunk);
   };
-  fetch(block.first_chunk, 0);
+  fetch_tokens(block.first_chunk), coefficients.fetch(block.first_chunk, 0);
 
   ResidentStates states(block.cells(&shared + 1), plan.rounds);
   for (int round = plan.rounds - 1; round >= 0; --round) {
@@ -73,35 +74,36 @@ static __global__ void __launch_bounds__(kThreads, 6) selective_forward(const Fo
   }
   const float bias = block.of_strip(scan.delta_bias), D = block.of_strip(scan.D);
   const auto out = block.writer(call.out);
+  const Checkpoints checkpoints(block);
 
   for (int ordinal = block.first_chunk; ordinal < block.end_chunk; ++ordinal) {
     const Chunk chunk = block.chunk(ordinal);
     wait_for_copies();
     __syncwarp();
     const Strip inputs = u.read(), steps = block.step_sizes(delta.read(), bias, chunk).value;
-    Strip drives, gates;
+    Strip drives;
     for (int i = 0; i < kStripSteps; ++i) drives[i] = steps[i] * inputs[i];
     shared.steps.put_strip(steps), shared.drives.put_strip(drives);
-    if (gated) gates = z.read();
+    const Strip gates = z.read();
     const unsigned restart_bits = restarts.read();
+    __syncwarp();
+    if (ordinal + 1 < block.end_chunk) fetch_tokens(ordinal + 1);
 
     Row y{};
-#pragma unroll 1
-    for (int round = 0; round < plan.rounds; ++round) {
-      coefficients.stage(shared.coefficients, ordinal, round, 1, fetch);
+    const auto walk = [&](int round) {
+      coefficients.stage(shared.coefficients, ordinal, round, 1);
       if (scan.checkpoints && ordinal) {
-        float* const checkpoint = scan.checkpoints + block.checkpoint_at(ordinal, round);
-        for (int i = 0; i < kWarpStates; ++i) {
-          if (i < block.live_states(round)) checkpoint[i * block.channels] = states.h[i];
-        }
+        checkpoints.for_each(ordinal, round,
+                             [&](int i, int64_t at, bool exists) { store_if(exists, at, states.h[i]); });
       }
-      walk_round(states, y, shared, restart_bits);
-      states.finish(round);
-    }
+      // Most chunks hold no restart, and take a copy of the walk that tests for none.
+      restart_bits ? walk_round(states, y, shared, restart_bits) : walk_round(states, y, shared, 0);
+    };
+    for_each_round(plan, walk, [&](int round) { states.swap_for_next(round); });
     shared.y[warp_index()].put_row(lane_index(), y);
     __syncthreads();
 
-    Strip outputs = add_shares(shared.y);
+    Strip outputs = add_strips(shared.y[0], shared.y[1]);
     for (int i = 0; i < kStripSteps; ++i) outputs[i] += D * inputs[i];
     if (gated) {
       for (int i = 0; i < kStripSteps; ++i) outputs[i] *= silu(gates[i]).value;
@@ -112,7 +114,7 @@ static __global__ void __launch_bounds__(kThreads, 6) selective_forward(const Fo
   if (!call.last_state || block.end_chunk < plan.chunks) return;
   for (int round = 0; round < plan.rounds; ++round) {
     block.store_states(call.last_state, block.batch, round, states.h);
-    states.finish(round);
+    states.swap_for_next(round);
   }
 }
 
@@ -127,16 +129,17 @@ SSM_EXPORT void selective_scan_forward_needs(const Sizes* sizes, Needs* needs) {
 
 SSM_EXPORT const char* selective_scan_forward(const ForwardArguments* arguments) {
   const ForwardCall call{*arguments, Plan(arguments->scan.sizes, ResidentStates::kFloatsPerCell)};
-  const Form form = choose_form(call.scan, call.out);
+  const Form form = choose_form(call.scan, {call.out});
   return with_element(call.scan.sizes.dtype, [&](auto element) {
     using Element = decltype(element);
     if (const char* error = summarise_spans<1, Element>(call.queue, {call.scan, call.plan, {}}, form))
       return error;
-    const auto kernel = form == Form::kAligned   ? selective_forward<Element, Form::kAligned>
-                        : form == Form::kStrided ? selective_forward<Element, Form::kStrided>
-                                                 : selective_forward<Element, Form::kPacked>;
+    const std::array kernels = {
+        selective_forward<Element, Form::kAligned>, selective_forward<Element, Form::kTimeLast>,
+        selective_forward<Element, Form::kAny>, selective_forward<Element, Form::kPacked>};
     const int shared_bytes = call.plan.shared_bytes(sizeof(ForwardShared<Element>));
-    return launch(call.queue, kernel, call.plan.blocks, kThreads, shared_bytes, call);
+    return launch(call.queue, kernels[static_cast<int>(form)], call.plan.blocks, kThreads, shared_bytes,
+                  call);
   });
 }
 

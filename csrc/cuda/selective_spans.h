@@ -52,7 +52,7 @@ SSM_INLINE void summarise_round(ResidentStates& states, const SummaryShared<Elem
                                 unsigned restarts) {
   const int first_row = (kOrder > 0 ? 0 : kRoundStates) + warp_index() * kWarpStates;
   float unused = 0.0f;
-  TokenSums<float> unused_sums{};
+
 #pragma unroll
   for (int n = 0; n < 4; ++n) {
     const int q = kOrder > 0 ? n : 3 - n;
@@ -65,7 +65,7 @@ SSM_INLINE void summarise_round(ResidentStates& states, const SummaryShared<Elem
       for (int m = 0; m < 4; ++m) {
         const int t = kOrder > 0 ? m : 3 - m;
         const float a = decay(step[t], states.rate[i]);
-        if (kOrder < 0) retreat(h, unused_sums, unused, a, 0.0f, 0.0f, 0.0f, input[t], 0.0f, coefficient[t]);
+        if (kOrder < 0) retreat_carry(h, a, input[t], coefficient[t]);
         if (restarts >> (4 * q + t) & 1) h = 0.0f;
         if (kOrder > 0) advance(h, unused, a, input[t], coefficient[t], 0.0f);
       }
@@ -74,7 +74,8 @@ SSM_INLINE void summarise_round(ResidentStates& states, const SummaryShared<Elem
 }
 
 template <int kOrder, class Element, Form kForm>
-static __global__ void __launch_bounds__(kThreads, 6) selective_summary(const SummaryCall call) {
+static __global__ void __launch_bounds__(kThreads, kForm == Form::kAligned ? 6 : 4)
+    selective_summary(const SummaryCall call) {
   const Scan& scan = call.scan;
   const Plan& plan = call.plan;
   const Block<Element, kForm> block(scan, plan);
@@ -86,15 +87,13 @@ static __global__ void __launch_bounds__(kThreads, 6) selective_summary(const Su
   const auto delta = block.reader(scan.delta, shared.delta), z = block.reader(scan.z, shared.z);
   const CoefficientStream coefficients(block, shared.raw_coefficients);
   Restarts restarts(block);
-  const auto fetch = [&](int ordinal, int round) {
-    coefficients.fetch(ordinal, round);
-    if (round) return;
+  const auto fetch_tokens = [&](int ordinal) {
     const Chunk chunk = block.chunk(ordinal);
-    source.fetch(chunk, block.warp_channels), delta.fetch(chunk, block.warp_channels), restarts.fetch(chunk);
-    if (gated) z.fetch(chunk, block.warp_channels);
+    source.fetch(chunk), delta.fetch(chunk), restarts.fetch(chunk);
+    if (gated) z.fetch(chunk);
   };
   int ordinal = kOrder > 0 ? block.first_chunk : block.end_chunk - 1;
-  fetch(ordinal, 0);
+  fetch_tokens(ordinal), coefficients.fetch(ordinal, 0);
 
   ResidentStates states(block.cells(&shared + 1), plan.rounds);
   for (int round = plan.rounds - 1; round >= 0; --round) {
@@ -105,7 +104,7 @@ static __global__ void __launch_bounds__(kThreads, 6) selective_summary(const Su
   float total_step = 0.0f;
   unsigned any_restarts = 0;
 
-  for (; block.first_chunk <= ordinal && ordinal < block.end_chunk; ordinal += kOrder) {
+  for (; block.owns(ordinal); ordinal += kOrder) {
     wait_for_copies();
     __syncthreads();
     const Strip steps = block.step_sizes(delta.read(), bias, block.chunk(ordinal)).value;
@@ -123,19 +122,21 @@ static __global__ void __launch_bounds__(kThreads, 6) selective_summary(const Su
     shared.steps.put_strip(steps), shared.inputs.put_strip(inputs);
     const unsigned restart_bits = restarts.read();
     any_restarts |= restart_bits;
-#pragma unroll 1
-    for (int round = 0; round < plan.rounds; ++round) {
-      coefficients.stage(shared.coefficients, ordinal, round, kOrder, fetch);
-      summarise_round<kOrder>(states, shared, restart_bits);
-      states.finish(round);
-    }
+    __syncwarp();
+    if (block.owns(ordinal + kOrder)) fetch_tokens(ordinal + kOrder);
+    const auto walk = [&](int round) {
+      coefficients.stage(shared.coefficients, ordinal, round, kOrder);
+      restart_bits ? summarise_round<kOrder>(states, shared, restart_bits)
+                   : summarise_round<kOrder>(states, shared, 0);
+    };
+    for_each_round(plan, walk, [&](int round) { states.swap_for_next(round); });
   }
 
   float* const summary = summary_of(scan, plan, 0);
   for (int round = 0; round < plan.rounds; ++round) {
     float* const own = summary + int64_t{block.first_state(round)} * kLanes + lane_index();
     for (int i = 0; i < kWarpStates; ++i) own[i * kLanes] = states.h[i];
-    states.finish(round);
+    states.swap_for_next(round);
   }
   total_step += __shfl_xor_sync(kWholeWarp, total_step, 1);
   const int half = threadIdx.x % 2;

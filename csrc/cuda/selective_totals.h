@@ -76,7 +76,7 @@ SSM_INLINE void total_coefficient(const BackwardCall& call, int64_t index) {
   const Coefficients d = own / kChunkSteps % 2 ? call.d.C : call.d.B;
   const int64_t offset = sequence / sizes.groups * d.batch_stride + sequence % sizes.groups * d.group_stride +
                          row % sizes.state * d.state_stride + time * d.time_stride;
-  reinterpret_cast<Element*>(d.data)[offset] = narrow<Element>(sum);
+  store_narrowed_if<Element>(true, address_of(d.data) + offset * sizeof(Element), sum);
 }
 
 // A thread owns one element of a gradient.

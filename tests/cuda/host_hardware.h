@@ -109,11 +109,23 @@ inline uint32_t to_bfloat16_pair(float low, float high) {
 }
 
 inline char* shared_memory() { return host::shared; }
-inline void copy_granule(void* target, const void* source, int bytes) {
-  host::start_copy(target, source, bytes, 16);
+
+template <class Integer>
+Integer pinned(Integer value) {
+  return value;
 }
-inline void copy_float(float* target, const float* source, bool present) {
-  host::start_copy(target, source, present ? 4 : 0, 4);
+
+template <class Value>
+void store_if(int wanted, int64_t address, Value value) {
+  if (wanted) *reinterpret_cast<Value*>(address) = value;
+}
+
+inline void copy_granule(void* target, int64_t source, int bytes, bool wanted = true) {
+  if (wanted) host::start_copy(target, reinterpret_cast<const void*>(source), bytes, 16);
+}
+
+inline void copy_float(float* target, int64_t source, bool present) {
+  host::start_copy(target, reinterpret_cast<const void*>(source), present ? 4 : 0, 4);
 }
 
 inline void wait_for_copies() {
