@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ssmkernels.models.dtmamba_config import DTMambaConfig
 from ssmkernels.models.history import check_history, window_statistics
-from ssmkernels.models.shortcut_mamba import ShortcutMamba
+from ssmkernels.nn import Mamba
 from ssmkernels.nn.dropout import Dropout
 from ssmkernels.nn.linear import Linear
 
@@ -66,8 +66,8 @@ class TwinBlock(nn.Module):
     def __init__(self, config: DTMambaConfig, length: int, inputs: int, width: int, last_width: int) -> None:
         super().__init__()
 
-        def mamba(features: int) -> ShortcutMamba:
-            return ShortcutMamba(features, config.state, config.convolution_width, config.expand)
+        def mamba(features: int) -> Mamba:
+            return Mamba(features, config.state, config.convolution_width, config.expand)
 
         self.transpose_twin = config.transpose_twin
         self.embedding = Linear(inputs, width)

@@ -36,14 +36,6 @@ def relative_error(actual, expected):
     return (torch.linalg.vector_norm(actual.cpu() - expected) / torch.linalg.vector_norm(expected)).item()
 
 
-def layer_results(layer, tokens, d_out):
-    """The output and every gradient, by name."""
-    tokens = tokens.detach().requires_grad_()
-    out = layer(tokens)
-    out.backward(d_out)
-    return {"out": out, "tokens": tokens.grad, **{name: p.grad for name, p in layer.named_parameters()}}
-
-
 def assert_results_match(actual, expected):
     """Within the accuracy that the ops guarantee in float32, and exactly where a result is zero."""
     assert actual.keys() == expected.keys()

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from ssmkernels.models import DTMamba, DTMambaConfig
 from tests.models.helpers import (
     assert_compiles_whole,
     assert_finite_gradients,
+    assert_results_match,
     backward,
     relative_error,
     wave,
@@ -69,27 +71,32 @@ def plain_forecast(model, history):
     return deviation * (y - model.shift) / (model.gain + 1e-10) + mean
 
 
-@pytest.mark.parametrize("settings", VARIANTS, ids=str)
-def test_every_variant_follows_its_equations_and_uses_every_parameter(settings):
-    model = make_model(**settings)
+def assert_follows_its_equations(model, history, device):
     # Near their starting values, the scans add too little to the forecast for an error in them to show.
-    for parameter in model.parameters():
-        parameter.data += 0.2 * torch.randn_like(parameter)
     for name, parameter in model.named_parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
         if name.endswith("dt_proj.bias"):
             parameter.data.normal_()
-    history = torch.randn(8, 24, 5)
 
     def results(forecaster, history):
-        forecast = forecaster(history.requires_grad_())
-        return forecast, *torch.autograd.grad(forecast.square().mean(), [history, *model.parameters()])
+        forecast = forecaster(history)
+        gradients = torch.autograd.grad(forecast.square().mean(), [history, *model.parameters()])
+        return dict(zip(["out", "history", *model.state_dict()], [forecast, *gradients], strict=True))
 
-    forecast, *gradients = results(model, history)
-    model.double()
-    expected, *exact = results(lambda history: plain_forecast(model, history), history.detach().double())
-    assert relative_error(forecast, expected) < 2e-5
-    for name, gradient, truth in zip(["history", *model.state_dict()], gradients, exact, strict=True):
-        assert (gradient - truth).norm() <= 1e-4 * truth.norm(), name
+    actual = results(model.to(device), history.to(device, copy=True).requires_grad_())
+    model.to("cpu", torch.float64)
+    assert_results_match(actual, results(partial(plain_forecast, model), history.double().requires_grad_()))
+
+
+@pytest.mark.parametrize("settings", VARIANTS, ids=str)
+def test_every_variant_follows_its_equations_and_uses_every_parameter(settings):
+    assert_follows_its_equations(make_model(**settings), torch.randn(8, 24, 5), "cpu")
+
+
+def test_the_variants_with_real_scans_do_so_on_every_back_end(model_backend):
+    for settings in ({"use_channel_independence": False, "use_twin": False}, {"transpose_twin": True}):
+        model = make_model(use_second_block=False, **settings)
+        assert_follows_its_equations(model, torch.randn(2, 24, 5), model_backend.device)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +178,6 @@ def test_bfloat16_stays_close_to_float32(settings, autocast):
 
 
 def test_compiles_to_one_graph_with_the_same_gradients():
-    # The first block's layer runs as it is, the second's folds, and the twins have one channel.
     assert_compiles_whole(make_model(state=64, transpose_twin=True), torch.randn(5, 24, 5))
 
 

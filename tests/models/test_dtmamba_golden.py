@@ -53,5 +53,5 @@ def test_outputs_and_every_gradient_in_float64():
     assert_matches(torch.float64, "cpu", 1e-12, 1e-10)
 
 
-def test_outputs_and_every_gradient_in_float32(backend):
-    assert_matches(torch.float32, backend.device, 2e-5, 1e-4)
+def test_outputs_and_every_gradient_in_float32(model_backend):
+    assert_matches(torch.float32, model_backend.device, 2e-5, 1e-4)

@@ -4,12 +4,21 @@ import pytest
 import torch
 
 from ssmkernels.models.mamba2 import Mamba2
-from tests.models.helpers import assert_results_match, layer_results
+from tests.models.helpers import assert_results_match
 
 modeling = pytest.importorskip("transformers.models.mamba2.modeling_mamba2")
 
 
-def test_output_and_every_gradient_equal_transformers(backend):
+def layer_results(layer, tokens, d_out):
+    """The output and every gradient, by name."""
+    tokens = tokens.detach().requires_grad_()
+    out = layer(tokens)
+    out.backward(d_out)
+    return {"out": out, "tokens": tokens.grad, **{name: p.grad for name, p in layer.named_parameters()}}
+
+
+def test_output_and_every_gradient_equal_transformers(model_backend):
+    device = model_backend.device
     config = modeling.Mamba2Config(
         hidden_size=64,
         num_heads=2,
@@ -26,5 +35,5 @@ def test_output_and_every_gradient_equal_transformers(backend):
     theirs.load_state_dict(ours.state_dict())
     tokens, d_out = torch.randn(2, 2, 7, 64)
 
-    actual = layer_results(ours.to(backend.device), tokens.to(backend.device), d_out.to(backend.device))
+    actual = layer_results(ours.to(device), tokens.to(device), d_out.to(device))
     assert_results_match(actual, layer_results(theirs, tokens, d_out))
