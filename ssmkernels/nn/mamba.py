@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -209,13 +210,15 @@ class Mamba(nn.Module):
         if states is not None and resume:
             # Copies, because the backward pass reads them after the cache has moved on.
             history, initial_state = states[0][..., 1:].to(x.dtype, copy=True), states[1].clone()
-        convolve = functools.partial(self._convolve, history=history, seq_idx=seq_idx)
+        widen: Callable[[Tensor], Tensor]
         if is_plain(self.dt_proj):
             # The scan adds the bias, in single precision and with no pass over memory.
             widen, delta_bias = functools.partial(linear, weight=self.dt_proj.weight), self.dt_proj.bias
         else:
             widen, delta_bias = self.dt_proj, None
-        mixer = Mixer(convolve, self._select, widen, self.rates(), self.D, delta_bias)
+        mixer = Mixer(
+            self._convolution(history, seq_idx), self._select, widen, self.rates(), self.D, delta_bias
+        )
         if states is None and seq_idx is None and is_plain(self.x_proj) and self.x_proj.bias is None:
             if self.d_inner == 1:
                 return project(self.out_proj, mamba_shortcuts.mix_one_channel(mixer, x, z).mT)
@@ -241,15 +244,20 @@ class Mamba(nn.Module):
         x, z = project_parts(self.in_proj, hidden_states, [self.d_inner, self.d_inner])
         return x.mT, z.mT
 
-    def _convolve(self, x: Tensor, history: Tensor | None, seq_idx: Tensor | None) -> Tensor:
+    def _convolution(self, history: Tensor | None, seq_idx: Tensor | None) -> Callable[[Tensor], Tensor]:
         conv = self.conv1d
         if is_plain(conv):
-            return causal_conv1d_fn(x, conv.weight.squeeze(1), conv.bias, seq_idx, history, activation="silu")
+            # Read now: `functional_call` puts other weights back before the backward pass recomputes.
+            weight, bias = conv.weight.squeeze(1), conv.bias
+            return lambda x: causal_conv1d_fn(x, weight, bias, seq_idx, history, activation="silu")
         if seq_idx is not None:
             raise ValueError("seq_idx is given, but conv1d is wrapped or hooked and would mix the sequences")
-        start = 0 if history is None else history.shape[2]
-        out = conv(x if history is None else torch.cat([history, x], 2))
-        return F.silu(out[..., start : start + x.shape[2]])
+
+        def call_module(x: Tensor) -> Tensor:
+            inputs = x if history is None else torch.cat([history, x], 2)
+            return F.silu(conv(inputs)[..., inputs.shape[2] - x.shape[2] : inputs.shape[2]])
+
+        return call_module
 
     def _select(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         low_rank, B, C = project_parts(self.x_proj, u, [self.dt_rank, self.d_state, self.d_state])

@@ -136,6 +136,13 @@ def test_checkpoint_lvl_changes_only_the_memory(cpu_backend):
     )
 
 
+def test_recomputation_uses_the_weights_of_the_forward_pass():
+    host, layer, x = make_layer(checkpoint_lvl=1), make_layer(), torch.randn(2, 9, 16)
+    weights = dict(layer.named_parameters())
+    borrowed = train_step(layer, x, lambda x: torch.func.functional_call(host, weights, x))
+    assert_agree(borrowed, train_step(layer, x))
+
+
 def test_one_channel_needs_no_tensor_of_all_states(cpu_backend):
     layer, x = Mamba(1, d_state=256, expand=1), torch.randn(64, 256, 1)
     assert peak_bytes(lambda: train_step(layer, x), x.device) < 256 * x.nbytes / 2

@@ -92,7 +92,7 @@ def mamba_inner_fn(
         return _normalise(given, rms_weight, b_c_dt_rms_eps, -1 if given.ndim == 2 else -2)
 
     def select(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        sizes = [rank, width * (B is None), width * (C is None)]
+        sizes = [rank, width if B is None else 0, width if C is None else 0]
         low_rank, for_B, for_C = _project(u, x_proj_weight).split(sizes, -1)
         return (
             low_rank,
@@ -105,7 +105,8 @@ def mamba_inner_fn(
         return delta if dt_rms_weight is None else _normalise(delta, dt_rms_weight, b_c_dt_rms_eps, -1)
 
     mixer = Mixer(convolve, select, widen, A, D, delta_bias, delta_softplus)
-    y = mix(mixer, *_halves(xz), checkpoint_lvl == 1, seq_idx=seq_idx)
+    x, z = _halves(xz)
+    y = mix(mixer, x, z, checkpoint_lvl == 1, seq_idx=seq_idx)
     return _project(y.mT, out_proj_weight, out_proj_bias)
 
 

@@ -40,7 +40,7 @@ def check_arguments(
     check("out_proj_weight", out_proj_weight, "features", channels)
     state = A.shape[1]
     width = 2 * state if A.is_complex() else state
-    rows = delta_proj_weight.shape[1] + width * ((B is None) + (C is None))
+    rows = delta_proj_weight.shape[1] + (width if B is None else 0) + (width if C is None else 0)
     check("x_proj_weight", x_proj_weight, rows, channels)
     lengths = {
         "conv1d_bias": channels,

@@ -25,7 +25,7 @@ class Recomputation:
             enabled
             and torch.is_grad_enabled()
             and not (is_traced(example) or is_transformed())
-            and torch._C._autograd._saved_tensors_hooks_is_enabled()
+            and torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is None
             and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
         )
 
