@@ -56,6 +56,7 @@ class Activations {
   }
 };
 
+// From the last-level cache, four streams are read almost twice as fast as one. Prefetching adds nothing.
 constexpr int kRowsAtOnce = 4;
 
 // sums[i] gets the products of x with row i of `weight`, to be added over their lanes.
@@ -67,11 +68,7 @@ SSM_INLINE void multiply_rows(const Element* weight, int64_t rows, int64_t colum
   SSM_UNROLL for (int i = 0; i < kRowsAtOnce; ++i) row[i] = weight + std::min<int64_t>(i, rows - 1) * columns;
   const auto add = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
     const Floats factor = widen(x + column, count);
-    SSM_UNROLL for (int i = 0; i < kRowsAtOnce; ++i) {
-      // The hardware would have to find each of these short streams anew.
-      __builtin_prefetch(row[i] + column + kRowsAtOnce * columns);
-      sum[i] += widen(row[i] + column, count) * factor;
-    }
+    SSM_UNROLL for (int i = 0; i < kRowsAtOnce; ++i) sum[i] += widen(row[i] + column, count) * factor;
   };
   int64_t column = 0;
   for (; column + kLanes <= columns; column += kLanes) add(column, kLanes);
