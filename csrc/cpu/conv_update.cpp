@@ -48,7 +48,8 @@ class Run {
         turn_ring(slot, first, count, integer(p_.counts, row));
       else
         shift(p_.state.rectangle(count, p_.kept, slot, first, 0));
-      convolve(ceil_div(count, kLanes));
+      const int64_t next_slot = row + 1 < p_.batch ? slot_of(row + 1, p_.indices, p_.slots) : -1;
+      convolve(ceil_div(count, kLanes), p_.state.at(next_slot < 0 ? slot : next_slot, first, 0));
     }
     write(p_.out.rectangle(count, p_.length, row, first, 0), out_);
   }
@@ -82,12 +83,17 @@ class Run {
               [&](const Matrix& part, Floats* rows) { write(part, rows); });
   }
 
-  void convolve(int64_t used_vectors) const {
+  // Meanwhile it asks for the next task's state, which lies too far on for the hardware to foresee.
+  void convolve(int64_t used_vectors, const char* next_state) const {
+    const int64_t bytes_of_vector =
+        std::min<int64_t>(p_.state.strides[1], 8) * element_bytes(p_.state.dtype) * kLanes;
     const int64_t width = p_.width, stride = vectors_;
     const bool has_bias = p_.bias.data, use_silu = p_.silu;
     for (int64_t t = 0; t < p_.length; ++t) {
       const Floats* samples = window_ + (history_ - (width - 1) + t) * stride;
       for (int64_t i = 0; i < used_vectors; ++i) {
+        for (int64_t byte = 0; byte < bytes_of_vector; byte += 64)
+          __builtin_prefetch(next_state + i * bytes_of_vector + byte, 1);
         Floats sum = has_bias ? bias_[i] : Floats{};
         for (int64_t k = 0; k < width; ++k) sum += taps_[k * stride + i] * samples[k * stride + i];
         out_[t * stride + i] = use_silu ? silu(sum).value : sum;

@@ -11,7 +11,7 @@
 namespace ssm {
 namespace {
 
-constexpr int64_t kChannels = 256, kStates = 128, kChannelsAhead = 32;
+constexpr int64_t kChannels = 256, kStates = 128, kChannelsAhead = 64;
 constexpr int64_t kChannelVectors = kChannels / kLanes, kStateVectors = kStates / kLanes;
 
 // Whole vectors of channels by whole vectors of states.
