@@ -15,25 +15,25 @@ struct BackwardCall {
 };
 
 // Turns a strip of d_out into g, from `start` to `reach`, and sums the tile's share of the filter's gradient.
-template <Masking kMasking>
+template <class Form>
 SSM_INLINE void back_to_sums(const Tile& tile, int64_t strip, int64_t reach, Lookahead& next_x,
                              Lookahead& next_d_out) {
-  const auto taps = Taps<kMasking>::of_samples(tile, strip, tile.start);
+  const auto taps = Taps<Form>::of_samples(tile, strip, tile.start);
   const bool activates = tile.p.silu;
-  const Floats bias = tile.workspace.weights[taps.width];
+  const Floats bias = tile.workspace.weights[taps.width()];
   float* plane = tile.at(tile.workspace.results, tile.start) + strip * tile.strip_floats();
   Floats *d_weights = tile.workspace.sums, d_bias = {};
-  std::fill_n(d_weights, taps.width, Floats{});
+  std::fill_n(d_weights, taps.width(), Floats{});
 
   const auto form_g = [&](int64_t i, auto count, Floats* g) __attribute__((always_inline)) {
-    for (int j = 0; j < count; ++j) g[j] = load(plane + (i + j) * taps.vector_floats);
+    for (int j = 0; j < count; ++j) g[j] = load(plane + (i + j) * taps.kVectorFloats);
     if (activates) {
       Floats sums[count];
       taps.filter(i, bias, sums);
       for (int j = 0; j < count; ++j) g[j] *= silu(sums[j]).slope;
     }
     for (int j = 0; j < count; ++j)
-      store(plane + (i + j) * taps.vector_floats, g[j] = taps.unless_padding(g[j], i + j));
+      store(plane + (i + j) * taps.kVectorFloats, g[j] = taps.unless_padding(g[j], i + j));
   };
   const int64_t own = tile.vectors_in(tile.end - tile.start);
   for_each_group(0, own, [&](int64_t i, auto count) __attribute__((always_inline)) {
@@ -41,13 +41,13 @@ SSM_INLINE void back_to_sums(const Tile& tile, int64_t strip, int64_t reach, Loo
     Floats g[count];
     form_g(i, count, g);
     for (const Floats& each : g) d_bias += each;
-    for (int64_t k = 0; k < taps.width; ++k) {
+    for (int64_t k = 0; k < taps.width(); ++k) {
       Floats sum = g[0] * taps.input(i, k);
       for (int j = 1; j < count; ++j) sum += g[j] * taps.input(i + j, k);
       d_weights[k] += sum;
     }
   });
-  d_weights[taps.width] = d_bias;
+  d_weights[taps.width()] = d_bias;
   for_each_group(own, tile.vectors_in(reach - tile.start),
                  [&](int64_t i, auto count) __attribute__((always_inline)) {
                    Floats g[count];
@@ -56,16 +56,16 @@ SSM_INLINE void back_to_sums(const Tile& tile, int64_t strip, int64_t reach, Loo
 }
 
 // Replaces a strip's samples, from the time `from` on, by their gradients.
-template <Masking kMasking>
+template <class Form>
 SSM_INLINE void back_to_samples(const Tile& tile, int64_t strip, int64_t from, Lookahead& next_d_x) {
-  const auto taps = Taps<kMasking>::of_results(tile, strip, from);
+  const auto taps = Taps<Form>::of_results(tile, strip, from);
   float* d_x = tile.at(tile.workspace.samples, from) + strip * tile.strip_floats();
   for_each_group(0, tile.vectors_in(tile.end - from),
                  [&](int64_t i, auto count) __attribute__((always_inline)) {
                    next_d_x();
                    Floats sums[count];
                    taps.filter(i, Floats{}, sums);
-                   for (int j = 0; j < count; ++j) store(d_x + (i + j) * taps.vector_floats, sums[j]);
+                   for (int j = 0; j < count; ++j) store(d_x + (i + j) * taps.kVectorFloats, sums[j]);
                  });
 }
 
@@ -88,7 +88,7 @@ static void add_d_final_states(const Sequences& d_final_states, const Tile& tile
   }
 }
 
-template <Masking kMasking>
+template <class Form>
 static void differentiate(const BackwardCall& call, const Floats* filter, const Tile& tile, const Box& next,
                           Floats* d_filter, bool opens_span) {
   const Problem& p = call.problem;
@@ -103,8 +103,8 @@ static void differentiate(const BackwardCall& call, const Floats* filter, const 
   tile.clear(work.results, reach, tile.last_time);
   for (int64_t strip = 0; strip < tile.strips(); ++strip) {
     tile.load_weights(filter, strip);
-    back_to_sums<kMasking>(tile, strip, reach, next_x, next_d_out);
-    back_to_samples<kMasking>(tile, strip, from, next_d_x);
+    back_to_sums<Form>(tile, strip, reach, next_x, next_d_out);
+    back_to_samples<Form>(tile, strip, from, next_d_x);
     tile.add_sums_to(d_filter, strip, opens_span);
   }
   add_d_final_states(call.d_final_states, tile, from);
@@ -132,9 +132,9 @@ SSM_EXPORT int causal_conv1d_backward(const BackwardCall* call) {
     prefer_huge_pages(call->d_x.data, p.elements() * element_bytes(call->d_x.dtype));
     const Memory filter = read_filter(p);
     const Memory sums = allocate(std::max<int64_t>(tiling.spans, 1) * p.filter_vectors());
-    for_each_tile(tiling, [&](auto masking, const Tile& tile, const Box& next, int64_t span,
+    for_each_tile(tiling, [&](auto form, const Tile& tile, const Box& next, int64_t span,
                               bool opens_span) {
-      differentiate<masking>(*call, filter.get(), tile, next, &sums[span * p.filter_vectors()], opens_span);
+      differentiate<decltype(form)>(*call, filter.get(), tile, next, &sums[span * p.filter_vectors()], opens_span);
     });
     write_d_filter(*call, sums.get(), tiling.spans);
   });

@@ -10,7 +10,7 @@ struct ForwardCall {
   Sequences out, final_states;
 };
 
-template <Masking kMasking>
+template <class Form>
 static void convolve(const ForwardCall& call, const Floats* filter, const Tile& tile, const Box& next) {
   const Problem& p = call.problem;
   const Workspace& work = tile.workspace;
@@ -19,7 +19,7 @@ static void convolve(const ForwardCall& call, const Floats* filter, const Tile& 
   tile.read_samples(tile.end);
   for (int64_t strip = 0; strip < tile.strips(); ++strip) {
     tile.load_weights(filter, strip);
-    const auto taps = Taps<kMasking>::of_samples(tile, strip, tile.start);
+    const auto taps = Taps<Form>::of_samples(tile, strip, tile.start);
     const Floats bias = work.weights[p.width];
     float* out = tile.at(work.results, tile.start) + strip * tile.strip_floats();
     for_each_group(0, tile.vectors_in(tile.end - tile.start),
@@ -30,7 +30,7 @@ static void convolve(const ForwardCall& call, const Floats* filter, const Tile& 
                      if (activates)
                        for (Floats& sum : sums) sum = silu(sum).value;
                      for (int j = 0; j < count; ++j)
-                       store(out + (i + j) * taps.vector_floats, taps.unless_padding(sums[j], i + j));
+                       store(out + (i + j) * taps.kVectorFloats, taps.unless_padding(sums[j], i + j));
                    });
   }
   tile.write(call.out, 0, tile.start, tile.end, work.results);
@@ -47,8 +47,8 @@ SSM_EXPORT int causal_conv1d_forward(const ForwardCall* call) {
     const Problem& p = call->problem;
     prefer_huge_pages(call->out.data, p.elements() * element_bytes(call->out.dtype));
     const Memory filter = read_filter(p);
-    for_each_tile(Tiling(p), [&](auto masking, const Tile& tile, const Box& next, int64_t, bool) {
-      convolve<masking>(*call, filter.get(), tile, next);
+    for_each_tile(Tiling(p), [&](auto form, const Tile& tile, const Box& next, int64_t, bool) {
+      convolve<decltype(form)>(*call, filter.get(), tile, next);
     });
   });
 }

@@ -69,7 +69,7 @@ struct Box {
 // ones. A span is a run of chunks whose gradients of the filter are summed apart. Nothing here depends on the
 // number of threads, and so no result does.
 struct Tiling {
-  static constexpr int64_t kRowsOfChannels = 32, kChannelsInRow = 128;
+  static constexpr int64_t kRowsOfChannels = 48, kChannelsInRow = 64;
   static constexpr int64_t kStepsInRow = 1024, kTileFloats = 4096;
   static constexpr int64_t kChunksInSpan = 16, kMostSpans = 64;
 
@@ -93,7 +93,7 @@ struct Tiling {
       channels = std::max<int64_t>(1, std::min(p.channels, kTileFloats / steps));
     } else {
       sequences = std::max<int64_t>(1, std::min(p.batch, most_steps / (steps + margin)));
-      channels = std::clamp<int64_t>(p.filter_row_vectors() * kLanes, kLanes, kChannelsInRow);
+      channels = kChannelsInRow;
     }
     blocks = ceil_div(p.channels, channels);
     chunks = ceil_div(p.batch, sequences) * chunks_in_sequence;

@@ -23,43 +23,51 @@ SSM_INLINE void for_each_group(int64_t first, int64_t last, const Body& body) {
   for (; first < last; ++first) body(first, Count<1>{});
 }
 
-enum class Masking { kNone, kByVector, kByLane };
+// What the inner loops know when they are compiled. A width of 0 stands for any.
+template <bool TimeInLanes, bool Packed, int Width>
+struct Form {
+  static constexpr bool kTimeInLanes = TimeInLanes, kPacked = Packed;
+  static constexpr int kWidth = Width;
+};
 
 // A strip as a filter sees it: for each vector i of outputs and each tap k, a vector of inputs.
-template <Masking kMasking>
+template <class Form>
 struct Taps {
+  static constexpr int64_t kVectorFloats = Form::kTimeInLanes ? kLanes : Tiling::kChannelsInRow;
+
   const float* inputs;
   const Floats* weights;
   const int32_t* masks;
-  int64_t width, vector_floats, tap_floats, tap_weights, tap_masks;
+  int64_t any_width, time_floats, tap_weights, tap_masks;
 
   // Of the outputs from `time` on.
-  static Taps of_samples(const Tile& tile, int64_t strip, int64_t time) {
+  static SSM_INLINE Taps of_samples(const Tile& tile, int64_t strip, int64_t time) {
     return {tile.at(tile.workspace.samples, time - tile.p.history()) + strip * tile.strip_floats(),
             tile.workspace.weights,
-            kMasking == Masking::kNone ? nullptr : tile.masks_at(time),
+            Form::kPacked ? tile.masks_at(time) : nullptr,
             tile.p.width,
-            tile.vector_floats(),
             tile.time_floats,
             1,
             tile.masks_of_tap()};
   }
 
   // The transpose: the results that the samples from `time` on have reached, through the reversed filter.
-  static Taps of_results(const Tile& tile, int64_t strip, int64_t time) {
+  static SSM_INLINE Taps of_results(const Tile& tile, int64_t strip, int64_t time) {
     Taps taps = of_samples(tile, strip, time);
     taps.inputs = tile.at(tile.workspace.results, time) + strip * tile.strip_floats();
     taps.weights += tile.p.history(), taps.tap_weights = -1;
-    if (taps.masks) taps.masks += tile.p.history() * taps.tap_masks;
+    if (Form::kPacked) taps.masks += tile.p.history() * taps.tap_masks;
     taps.tap_masks = tile.sequences - taps.tap_masks;
     return taps;
   }
 
+  SSM_INLINE int64_t width() const { return Form::kWidth ? Form::kWidth : any_width; }
+
   // Clearing bits, unlike a product with zero, keeps a NaN inside its own sequence.
   SSM_INLINE Floats masked(Floats value, int64_t i, int64_t k) const {
-    if constexpr (kMasking == Masking::kNone) return value;
+    if constexpr (!Form::kPacked) return value;
     Ints mask;
-    if constexpr (kMasking == Masking::kByLane)
+    if constexpr (Form::kTimeInLanes)
       std::memcpy(&mask, masks + k * tap_masks + i * kLanes, sizeof mask);
     else
       mask = masks[k * tap_masks + i] + Ints{};
@@ -67,16 +75,17 @@ struct Taps {
   }
 
   // The last tap meets an output's own sample, and counts unless that is padding.
-  SSM_INLINE Floats unless_padding(Floats value, int64_t i) const { return masked(value, i, width - 1); }
+  SSM_INLINE Floats unless_padding(Floats value, int64_t i) const { return masked(value, i, width() - 1); }
 
   SSM_INLINE Floats input(int64_t i, int64_t k) const {
-    return masked(load(inputs + i * vector_floats + k * tap_floats), i, k);
+    const int64_t tap_floats = Form::kTimeInLanes ? 1 : Form::kWidth ? kVectorFloats : time_floats;
+    return masked(load(inputs + i * kVectorFloats + k * tap_floats), i, k);
   }
 
   template <int N>
   SSM_INLINE void filter(int64_t i, Floats start, Floats (&sums)[N]) const {
     for (Floats& sum : sums) sum = start;
-    for (int64_t k = 0; k < width; ++k)
+    for (int64_t k = 0; k < width(); ++k)
       for (int j = 0; j < N; ++j) sums[j] += weights[k * tap_weights] * input(i + j, k);
   }
 };
@@ -105,7 +114,15 @@ class Lookahead {
   }
 };
 
-// Calls body(masking, tile, next_box, span, opens_span) for each tile, with its masks made.
+template <bool kTimeInLanes, class Body>
+void with_form(const Tile& tile, const Body& body) {
+  if (tile.p.seq_idx) return body(Form<kTimeInLanes, true, 0>{});
+  // Mamba's width.
+  if (tile.p.width == 4 && tile.sequences == 1) return body(Form<kTimeInLanes, false, 4>{});
+  body(Form<kTimeInLanes, false, 0>{});
+}
+
+// Calls body(form, tile, next_box, span, opens_span) for each tile, with its masks made.
 template <class Body>
 void for_each_tile(const Tiling& tiling, const Body& body) {
   std::vector<Workspace> workspaces;
@@ -113,11 +130,9 @@ void for_each_tile(const Tiling& tiling, const Body& body) {
   parallel_for(tiling.threads(), tiling.threads(), [&](int64_t thread) {
     tiling.for_each_tile(thread, [&](int64_t span, bool opens_span, const Box& box, const Box& next) {
       const Tile tile(tiling, box, workspaces[thread]);
-      const auto run = [&](auto masking) { body(masking, tile, next, span, opens_span); };
-      if (!tiling.p.seq_idx) return run(std::integral_constant<Masking, Masking::kNone>{});
-      tile.make_masks();
-      if (tile.time_in_lanes) return run(std::integral_constant<Masking, Masking::kByLane>{});
-      run(std::integral_constant<Masking, Masking::kByVector>{});
+      if (tiling.p.seq_idx) tile.make_masks();
+      const auto run = [&](auto form) { body(form, tile, next, span, opens_span); };
+      tile.time_in_lanes ? with_form<true>(tile, run) : with_form<false>(tile, run);
     });
   });
 }
