@@ -11,7 +11,7 @@ from ssmkernels.backends import cpu, cuda, triton
 # Fastest first.
 BACKENDS = ("cuda", "triton", "cpu", "reference")
 FUSED_BACKENDS_OF = {
-    "causal_conv1d_fn": ("cpu",),
+    "causal_conv1d_fn": ("triton", "cpu"),
     "causal_conv1d_update": ("triton", "cpu"),
     "s5_scan": ("triton", "cpu"),
     "selective_scan_fn": ("cuda", "triton", "cpu"),
