@@ -54,7 +54,9 @@ CALLS = {
     "packed": Call(_convolution(_SHAPES[0], True, packed=True)),
     "length 1, width 2": Call(_convolution((10272, 1, 256), True, width=2)),
     "every option": Call(_convolution((2, 99, 19), False, torch.float16, 3, True, True), main=False),
-    "every option, width 31": Call(_convolution((2, 99, 19), True, torch.float16, 31, True, True), main=False),
+    "every option, width 31": Call(
+        _convolution((2, 99, 19), True, torch.float16, 31, True, True), main=False
+    ),
 }
 
 inspect = inspector(CALLS, _outputs_in_a_turn)

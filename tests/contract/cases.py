@@ -113,12 +113,15 @@ class Case:
     def bind(self):
         """The op as a function from keyword tensors to named outputs, plain enough for torch.compile."""
         function = self.variant.function or self.op.function
-        options, states = dict(self.variant.options), self.states
+        options, states, spellings = dict(self.variant.options), self.states, dict(self.op.spellings)
+        if states:
+            options[self.op.spell("return_last_state")] = True
 
         def call(**tensors):
+            tensors = {spellings.get(name, name): tensor for name, tensor in tensors.items()}
             if not states:
                 return {"out": function(**tensors, **options)}
-            out, last_state = function(**tensors, **options, return_last_state=True)
+            out, last_state = function(**tensors, **options)
             return {"out": out, "last_state": last_state}
 
         return call

@@ -35,7 +35,7 @@ class Variant:
 class Op:
     name: str
     # Called with keywords: a variant's arguments and options, and where they apply `initial_state`,
-    # `return_last_state` and `seq_idx`. An op that spells those otherwise registers an adapter.
+    # `return_last_state` and `seq_idx`. `spellings` has the op's own words for those.
     function: Callable
     variants: Mapping[str, Variant]
     # The variants with loops or arithmetic of their own, which get the harder tests. The first gets all
@@ -53,3 +53,10 @@ class Op:
     long_regimes: tuple[str, ...] = ()
     # For a scan, the |Δ·A| of its slowest mode, given the arguments.
     slowest_rate: Callable[[Mapping[str, torch.Tensor]], float] | None = None
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    # Whether its state is the last few inputs, in their dtype, and not a float32 summary of them all.
+    state_holds_inputs: bool = False
+    negative_ids_are_padding: bool = False
+
+    def spell(self, keyword):
+        return self.spellings.get(keyword, keyword)

@@ -17,7 +17,9 @@ FAULTS = {
 
 
 def assert_refused(case, inputs, name, was):
-    with pytest.raises((TypeError, ValueError), match=rf"^{name} .*{re.escape(was)}.*expected"):
+    with pytest.raises(
+        (TypeError, ValueError), match=rf"^{case.op.spell(name)} .*{re.escape(was)}.*expected"
+    ):
         case.bind()(**inputs)
 
 
@@ -51,5 +53,7 @@ def test_argument_on_another_device(case, backend):
     inputs = case.inputs(backend)
     elsewhere = "meta" if backend.device.type == "cpu" else "cpu"
     for name in inputs.keys() - {case.main_input}:
-        with pytest.raises(ValueError, match=f"^{name} .*{elsewhere}.*expected.*{backend.device}"):
+        with pytest.raises(
+            ValueError, match=f"^{case.op.spell(name)} .*{elsewhere}.*expected.*{backend.device}"
+        ):
             case.bind()(**inputs | {name: inputs[name].to(elsewhere)})

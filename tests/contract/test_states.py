@@ -43,7 +43,8 @@ def test_running_in_pieces(case, lengths, backend):
 
 
 @pytest.mark.parametrize("used", ["out", "last_state"])
-@over(WITH_STATES)
+# A state of inputs reaches the last state only through a sequence that is shorter than itself.
+@over(case.resized(length=2) if case.op.state_holds_inputs else case for case in WITH_STATES)
 def test_loss_on_one_output_alone(case, used, backend):
     def call(**tensors):
         return {used: case.bind()(**tensors)[used]}
@@ -93,5 +94,6 @@ def test_boundaries_on_the_edges_of_chunks(case, every, fused_backend):
 @over(PACKED)
 def test_only_changes_of_seq_idx_matter(case, dtype, factor, backend):
     inputs = case.inputs(backend)
+    factor = abs(factor) if case.op.negative_ids_are_padding else factor
     inputs["seq_idx"] = (inputs["seq_idx"] * factor).to(dtype)
     expect(case).check(differentiate(case.bind(), inputs))

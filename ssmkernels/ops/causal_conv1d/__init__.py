@@ -34,7 +34,8 @@ def causal_conv1d_fn(
             the id of the first token.
         return_final_states: whether to return the last `width - 1` samples too. With `seq_idx`, those that
             would not count for the last token are zero.
-        final_states_out: a tensor to write those into. It may be `initial_states`.
+        final_states_out: a tensor to write those into. It may be `initial_states`. It is returned too,
+            unless they need a gradient: then the result is another tensor with the same values.
         activation: None, or "silu" or its other name "swish".
 
     Returns:
@@ -59,5 +60,6 @@ def causal_conv1d_fn(
 
 
 def _write(final_states: Tensor, buffer: Tensor) -> Tensor:
-    # Gradients go through an alias, or a buffer that is used again would tie each step's graph to the last.
-    return (buffer.detach() if final_states.requires_grad else buffer).copy_(final_states)
+    # The buffer gets no history, or using it again would tie each step's graph to the last.
+    buffer.copy_(final_states.detach())
+    return final_states.to(buffer.dtype) if final_states.requires_grad else buffer

@@ -103,7 +103,15 @@ def _call_of(problem: Problem) -> _Call:
     x, weight, _, states, seq_idx, silu = problem
     placement = (x.device, *[None if tensor is None else tensor.dtype for tensor in problem[:5]])
     return _Call(
-        x.shape, weight.shape[1], silu, seq_idx is not None, x.stride(), _strides(states), states is not None, x.itemsize, placement
+        x.shape,
+        weight.shape[1],
+        silu,
+        seq_idx is not None,
+        x.stride(),
+        _strides(states),
+        states is not None,
+        x.itemsize,
+        placement,
     )
 
 
@@ -152,7 +160,9 @@ def _wide_backward(
 @functools.lru_cache(maxsize=1024)
 def _final_states(call: _Call, x: _Strides, initial: _Strides, final: _Strides, is_backward: bool) -> Launch:
     form = choose_form(call.shape, call.width, False, call.packed, Layout(), call.itemsize, unrolled=False)
-    return _launch(conv_final_states, form, call.grid(form, steps=call.width - 1), *x, *initial, *final, is_backward)
+    return _launch(
+        conv_final_states, form, call.grid(form, steps=call.width - 1), *x, *initial, *final, is_backward
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -24,8 +24,10 @@ def conv_final_states(
     initial_strides = initial_batch, initial_channel, initial_time
     for turn in range(turns):
         slot = seg.segment_at(turn, place, FORM)
-        final, exists = seg.address(final_states, slot, place), slot.exists & place.live
-        segment = seg.Segment(slot.batch, slot.time + place.length - (FORM.width - 1), slot.length, slot.exists)
+        final, exists = seg.address(final_states, 0, slot, place), slot.exists & place.live
+        segment = seg.Segment(
+            slot.batch, slot.time + place.length - (FORM.width - 1), slot.length, slot.exists
+        )
         sample = seg.load_sample(x, initial_states, initial_strides, 0, segment, place, FORM)
         value = tl.load(final, exists).to(tl.float32) if IS_BACKWARD else sample
         if seq_idx is not None:
@@ -46,7 +48,7 @@ def conv_add_sums(
     sums, d_weight, d_bias, groups: tl.int32,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Add up `sums` of shape (groups, width + 1, channels), in a fixed order. A program owns a few columns."""
+    """Add up `sums`, (groups, width + 1, channels), in a fixed order. A program owns some columns."""
     ALL_COLUMNS: tl.constexpr = (WIDTH + 1) * CHANNELS
     column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     totals = tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -51,7 +51,7 @@ def conv_wide_d_samples(
     d_initial_batch: tl.int64, d_initial_channel: tl.int64, d_initial_time: tl.int64,
     G: tl.constexpr, D_X: tl.constexpr, FORM: tl.constexpr,
 ):  # fmt: skip
-    """d_x[s] = Σ weight[k]·g[s + (width - 1) - k]. Segments begin with the initial states, if there are any."""
+    """d_x[s] = Σ weight[k]·g[s + (width - 1) - k]. Segments begin with any initial states."""
     STEP: tl.constexpr = 0 if d_initial_states is None else 1 - FORM.width
     place = seg.locate(length, segments, all_segments, turns, FORM)
     g, d_x = seg.view(g, g_batch, g_channel, g_time, G), seg.view(d_x, d_x_batch, d_x_channel, d_x_time, D_X)

@@ -14,6 +14,7 @@ _VECTOR_BYTES = 16
 _CHANNEL_GRAIN = 4
 # Two waves or so on an H100. With more, a thread walks further and reuses its weights and sums instead.
 _ENOUGH_PROGRAMS = 1024
+_HUGE_TOKENS = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Form:
     huge: bool  # Whether segments and times need 64 bits. Addresses always have them.
 
 
-def choose_form(shape: Sequence[int], width: int, silu: bool, packed: bool, x: Layout, itemsize: int, unrolled: bool) -> Form:
+def choose_form(
+    shape: Sequence[int], width: int, silu: bool, packed: bool, x: Layout, itemsize: int, unrolled: bool
+) -> Form:
     """Only a length of 1 and a billion tokens have forms of their own, so no other length compiles anew."""
     batch, channels, length = shape
     # Masks take registers too, so packed rows of channels get shorter segments.
@@ -65,8 +68,10 @@ def choose_form(shape: Sequence[int], width: int, silu: bool, packed: bool, x: L
         per_thread = _CHANNEL_GRAIN if width <= 4 or not unrolled else _CHANNEL_GRAIN // 2
         block, elements = 32 * per_thread, _THREADS * per_thread
     block = min(block, next_power_of_2(max(channels, 1)))
-    huge = batch * (length + width + steps) >= 2**30
-    return Form(channels, width, silu, x.time_last, steps, elements // block, block, cdiv(channels, block), huge)
+    huge = batch * (length + width + steps) >= _HUGE_TOKENS
+    return Form(
+        channels, width, silu, x.time_last, steps, elements // block, block, cdiv(channels, block), huge
+    )
 
 
 class Grid(NamedTuple):

@@ -4,8 +4,8 @@ Each sequence is cut into segments of `FORM.steps` steps, which are numbered thr
 is `FORM.rows` segments of `FORM.block` channels, and a program takes `turns` tiles. A thread owns one segment
 of one or a few channels. Its steps are a tuple of tiles, so a shift in time costs nothing.
 
-With channels in the lanes a tile is (rows, block). With time in them it is flat, (1, block · rows): Triton sees
-no contiguous axis there, and its versions differ in which of two they would then lay the lanes along.
+With channels in the lanes a tile is (rows, block). With time in them it is flat, (1, block · rows): Triton
+sees no contiguous axis there, and its versions differ in which of two they would then lay the lanes along.
 """
 
 from collections import namedtuple
@@ -84,10 +84,13 @@ def view(tensor, batch_stride, channel_stride, time_stride, LAYOUT: tl.constexpr
 
 
 @triton.jit
-def address(source, segment, place):
-    """Of the segment's first step."""
+def address(source, step, segment, place):
+    """Of a step, counted from the segment's first."""
     tensor, batch_stride, channel_stride, time_stride = source
-    return tensor + (segment.batch * batch_stride + segment.time * time_stride) + place.channel * channel_stride
+    first = segment.batch * batch_stride + segment.time.to(tl.int64) * time_stride
+    return (
+        tensor + first + place.channel.to(tl.int64) * channel_stride + tl.cast(step, tl.int64) * time_stride
+    )
 
 
 @triton.jit
@@ -98,20 +101,20 @@ def has_step(segment, step):
 
 @triton.jit
 def load_step(source, step, segment, place):
-    pointer = address(source, segment, place) + step * source[3]
+    pointer = address(source, step, segment, place)
     return tl.load(pointer, has_step(segment, step) & place.live, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def store_step(target, step, value, segment, place):
-    tl.store(address(target, segment, place) + step * target[3], value, has_step(segment, step) & place.live)
+    tl.store(address(target, step, segment, place), value, has_step(segment, step) & place.live)
 
 
 @triton.jit
 def state_at(states, step, segment, place, FORM: tl.constexpr):
     """The address of a step in the initial states or their gradient, and whether it lies there."""
     time = segment.time + step
-    pointer = address(states, segment, place) + (step + FORM.width - 1) * states[3]
+    pointer = address(states, step + FORM.width - 1, segment, place)
     return pointer, (time < 0) & (time > -FORM.width) & segment.exists & place.live
 
 
@@ -140,7 +143,9 @@ def if_linked(value, output_id, sample_id):
 
 @triton.jit
 def load_weight(weight, tap, place, FORM: tl.constexpr):
-    return tl.load(weight + place.channel.to(tl.int64) * FORM.width + tap, place.live, other=0.0).to(tl.float32)
+    return tl.load(weight + place.channel.to(tl.int64) * FORM.width + tap, place.live, other=0.0).to(
+        tl.float32
+    )
 
 
 @triton.jit
@@ -153,11 +158,11 @@ def load_bias(bias, place):
 
 @triton.jit
 def _runs(source, segment, place, LAYOUT: tl.constexpr, FORM: tl.constexpr):
-    """The addresses and the mask of whole segments of a time-last tensor, with their steps on a third axis."""
+    """The addresses and mask of whole segments of a time-last tensor, with their steps on a third axis."""
     step = tl.arange(0, FORM.steps)[None, None, :]
     left = (segment.length - segment.time)[:, :, None]
     inside = left > 0 if LAYOUT.grain >= FORM.steps else step < left
-    return address(source, segment, place)[:, :, None] + step, inside & place.live[:, :, None]
+    return address(source, 0, segment, place)[:, :, None] + step, inside & place.live[:, :, None]
 
 
 @triton.jit
@@ -197,7 +202,9 @@ def _halve(parts):
     """The even steps of each part, and then the odd ones."""
     evens, odds = (), ()
     for i in tl.static_range(len(parts)):
-        even, odd = tl.split(parts[i].reshape(parts[i].shape[0], parts[i].shape[1], parts[i].shape[2] // 2, 2))
+        even, odd = tl.split(
+            parts[i].reshape(parts[i].shape[0], parts[i].shape[1], parts[i].shape[2] // 2, 2)
+        )
         evens += (even,)
         odds += (odd,)
     return evens + odds
@@ -214,11 +221,8 @@ def _pair_up(parts):
 
 @triton.jit
 def store_sum(sums, row, value, place, FORM: tl.constexpr):
-    """Add up a tile's rows, into `sums` of shape (groups, width + 1, channels). The last row is the bias's."""
-    if FORM.time_in_lanes:
-        total = tl.sum(value.reshape(FORM.block, FORM.rows), 1)
-    else:
-        total = tl.sum(value, 0)
+    """Add up a tile's rows into `sums`, (groups, width + 1, channels), whose last row is the bias's."""
+    total = tl.sum(value.reshape(FORM.block, FORM.rows), 1) if FORM.time_in_lanes else tl.sum(value, 0)
     channel = tl.program_id(0) % FORM.blocks * FORM.block + tl.arange(0, FORM.block)
     first = (place.group.to(tl.int64) * (FORM.width + 1) + row) * FORM.channels
     tl.store(sums + first + channel, total, channel < FORM.channels)

@@ -16,7 +16,7 @@ def conv_forward(
     out_batch: tl.int64, out_channel: tl.int64, out_time: tl.int64,
     X: tl.constexpr, OUT: tl.constexpr, FORM: tl.constexpr,
 ):  # fmt: skip
-    """out[t] = activation(bias + Σ weight[k]·x[t - (width - 1) + k]). A thread owns a segment in each turn."""
+    """out[t] = activation(bias + Σ weight[k]·x[t - (width - 1) + k]). A thread owns a segment a turn."""
     place = seg.locate(length, segments, all_segments, turns, FORM)
     x, out = seg.view(x, x_batch, x_channel, x_time, X), seg.view(out, out_batch, out_channel, out_time, OUT)
     initial_strides = initial_batch, initial_channel, initial_time
@@ -48,8 +48,8 @@ def conv_backward(
 ):  # fmt: skip
     """With g = d_out·activation': d_x[s] = Σ weight[k]·g[s + (width - 1) - k], and d_weight[k] = Σ g·tap k.
 
-    A thread owns a segment in each turn, and needs g for the width - 1 steps after it too. So the turns go back
-    through time, and only the first has to compute those for itself.
+    A thread owns a segment in each turn, and needs g for the width - 1 steps after it too. So the turns go
+    back through time, and only the first has to compute those for itself.
     """
     HISTORY: tl.constexpr = FORM.width - 1
     place = seg.locate(length, segments, all_segments, turns, FORM)

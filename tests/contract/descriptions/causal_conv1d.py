@@ -1,0 +1,50 @@
+"""`causal_conv1d_fn`, described for the contract suite."""
+
+import torch
+
+import ssmkernels
+from tests.contract.description import Argument, Op, Variant
+
+
+def _convolve_channel_last(x, **arguments):
+    """Takes and gives (batch, length, channels), so that contiguous tensors have Mamba's layout."""
+    results = ssmkernels.causal_conv1d_fn(x.mT, **arguments)
+    return (results[0].mT, results[1]) if isinstance(results, tuple) else results.mT
+
+
+def _variant(width=4, channel_last=False, bias=True, activation="silu"):
+    sequence = ("batch", "length", "channels") if channel_last else ("batch", "channels", "length")
+    arguments = {"x": Argument(sequence), "weight": Argument(("channels", width), free_dims=(1,))}
+    return Variant(
+        arguments | {"bias": Argument(("channels",))} if bias else arguments,
+        out_axes=sequence,
+        options={"activation": activation},
+        state=Argument(("batch", "channels", width - 1)),
+        function=_convolve_channel_last if channel_last else None,
+    )
+
+
+OP = Op(
+    name="causal_conv1d_fn",
+    function=ssmkernels.causal_conv1d_fn,
+    variants={
+        "time_last": _variant(),
+        "channel_last": _variant(channel_last=True),
+        "width_1": _variant(1),
+        "bare": _variant(2, channel_last=True, bias=False, activation=None),
+        "width_7": _variant(7, activation="swish"),
+        # Wider than a vector, and than the Triton kernels unroll.
+        "wide": _variant(18, bias=False, activation=None),
+        "wide_channel_last": _variant(9, channel_last=True),
+    },
+    core_variants=("time_last", "channel_last"),
+    sizes={"batch": 2, "channels": 8, "length": 33},
+    width_axis="channels",
+    takes_seq_idx=True,
+    memory_limit=1.05,
+    checkpoint_limit=0.001,
+    regimes={"saturated": {"x": lambda shape: 200 * torch.randn(shape)}},
+    spellings={"initial_state": "initial_states", "return_last_state": "return_final_states"},
+    state_holds_inputs=True,
+    negative_ids_are_padding=True,
+)
