@@ -21,13 +21,21 @@ _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([A-Z0-9_]+)(
 
 
 @functools.cache
-def _dump(binary: bytes, option: str) -> str:
+def dump(binary: bytes, *options: str) -> str:
     tool = Path(triton.knobs.nvidia.cuobjdump.path)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(binary)
         cubin.flush()
         environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
-        return subprocess.check_output([tool, option, cubin.name], text=True, env=environment)
+        return subprocess.check_output(
+            [tool, *options, cubin.name], text=True, env=environment, stderr=subprocess.PIPE
+        )
+
+
+def instructions(binary: bytes, *options: str) -> list[tuple[int, str, str]]:
+    """The address, opcode and remainder of each instruction."""
+    code = _INSTRUCTION.findall(dump(binary, "-sass", *options))
+    return [(int(at, 16), opcode, rest) for at, opcode, rest in code]
 
 
 @dataclasses.dataclass
@@ -40,7 +48,7 @@ class Compiled:
 
     def resources(self) -> dict[str, int]:
         """Registers and spilled bytes of a thread, and shared bytes and warps of a program."""
-        usage = dict(re.findall(r"(REG|STACK):(\d+)", _dump(self.kernel.asm["cubin"], "-res-usage")))
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(self.kernel.asm["cubin"], "-res-usage")))
         metadata = self.kernel.metadata
         return {
             "registers": int(usage["REG"]),
@@ -51,10 +59,7 @@ class Compiled:
 
     def main_loop(self) -> collections.Counter[str]:
         """How often each opcode stands in the longest loop, or in the whole kernel if it has none."""
-        code = [
-            (int(at, 16), opcode, rest)
-            for at, opcode, rest in _INSTRUCTION.findall(_dump(self.kernel.asm["cubin"], "-sass"))
-        ]
+        code = instructions(self.kernel.asm["cubin"])
         jumps = [(int(rest.split()[-1], 16), at) for at, opcode, rest in code if opcode == "BRA"]
         loops = [(start, end) for start, end in jumps if start < end]
         start, end = max(loops, key=lambda loop: loop[1] - loop[0], default=(0, code[-1][0]))

@@ -91,7 +91,8 @@ def run() -> int:
             passed &= _report(op, device)
     if len(devices) == 1:
         reason = "torch sees no GPU" if torch.backends.cuda.is_built() else "this build of torch has no CUDA"
-        print(f"\ncuda: {reason}")
+        built = "built" if backends.cuda.library_path() else "not built"
+        print(f"\ncuda: {reason}; the CUDA library is {built}")
     return int(not passed)
 
 

@@ -134,7 +134,7 @@ class PatchReader {
                   steps = last_chunk ? rows.last_steps : kPatchSide;
         const int lines = along_time ? height : steps, elements = along_time ? steps : height;
         buffer.extents[lane_index()][last_patch][last_chunk] =
-            line < lines ? max(shift + elements * kSize - half * kGranuleBytes, 0) : 0;
+            line < lines && elements ? max(shift + elements * kSize - half * kGranuleBytes, 0) : 0;
       }
     }
 

@@ -21,6 +21,7 @@ from ssmkernels.ops.selective_scan import cuda as selective_scan
 ROOT = Path(__file__).parents[2]
 # Set in a process that has loaded AddressSanitizer's runtime first.
 SANITIZE_VARIABLE = "SSMKERNELS_SANITIZE"
+SANITIZED = SANITIZE_VARIABLE in os.environ
 _FLAGS = (
     "-std=c++17 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -Wall -Wextra -Wno-unknown-pragmas"
 )
@@ -78,7 +79,7 @@ def build(sanitize):
 
 @functools.cache
 def _library():
-    return ctypes.CDLL(str(build(SANITIZE_VARIABLE in os.environ)))
+    return ctypes.CDLL(str(build(SANITIZED)))
 
 
 def _skip_hand_off(_):
@@ -86,15 +87,22 @@ def _skip_hand_off(_):
 
 
 @contextlib.contextmanager
-def emulated(order=Order.BY_BLOCK, hand_off=False):
+def emulated(hand_off=False):
     """An H100 on the host. Without `hand_off`, groups of any width stay, and other rare forms are skipped."""
     card = {
         "_library": _library,
         "obstacle": lambda _: None,
         "multiprocessors": lambda _: 132,
         "_current_device": lambda: 0,
-        "_current_stream": lambda _: order,
+        "_current_stream": lambda _: Order.BY_BLOCK,
     }
     kept = mock.patch.multiple(selective_scan, NARROWEST_GROUP=1, _triton=_skip_hand_off)
     with mock.patch.multiple(cuda, **card), contextlib.nullcontext() if hand_off else kept:
         yield
+
+
+def in_order(order):
+    """Within `emulated`, run every block's threads in `order`. On a GPU it does nothing."""
+    if torch.cuda.is_available():
+        return contextlib.nullcontext()
+    return mock.patch.object(cuda, "_current_stream", lambda _: order)

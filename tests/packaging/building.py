@@ -9,11 +9,11 @@ from pathlib import Path
 
 
 def run(*command, cwd=None, succeeds=True, **variables):
-    """What `command` printed, with `variables` added to its environment."""
+    """What `command` printed, with `variables` added to its environment. By default builds skip CUDA."""
     child = subprocess.run(
         command,
         cwd=cwd,
-        env=os.environ | variables,
+        env=os.environ | {"CUDACXX": "no-such-compiler"} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

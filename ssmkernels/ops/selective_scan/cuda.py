@@ -26,10 +26,12 @@ class Settings(NamedTuple):
     # Splitting time adds a pass with as many exponentials, which only pays below this many blocks.
     split_below: float
     blocks: int  # that a split aims for, which is as many as are resident at once
-    shared_state: int  # the largest state that waits between chunks in shared memory
+    shared_state: (
+        int  # the largest state that waits between chunks in shared memory, where it displaces blocks
+    )
 
 
-SETTINGS = {"forward": Settings(1.4, 6, 64), "backward": Settings(2.0, 4, 64)}
+SETTINGS = {"forward": Settings(1.4, 6, 64), "backward": Settings(2.0, 4, 32)}
 # A split costs a launch, and each span reads the summary of every span before it.
 _FEWEST_CHUNKS_TO_SPLIT, _FEWEST_SPAN_CHUNKS, _MOST_SPANS = 12, 3, 64
 
