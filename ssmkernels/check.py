@@ -20,15 +20,16 @@ def _causal_conv1d_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
 
 
 def _causal_conv1d_update_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
-    def update(x: Tensor, state: Tensor, *others: Any) -> Tensor:
-        return torch.cat([ssmkernels.causal_conv1d_update(x, state, *others, "silu"), state], -1)
+    def update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return torch.cat([ssmkernels.causal_conv1d_update(x, state, weight, bias, "silu"), state], -1)
 
     return update, [torch.randn(2, 37, 1), torch.randn(2, 37, 4), torch.randn(37, 4), torch.randn(37)]
 
 
 def _selective_state_update_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     def update(state: Tensor, *others: Any) -> Tensor:
-        return torch.cat([ssmkernels.selective_state_update(state, *others, True)[..., None], state], -1)
+        arguments = (*others, True)  # with softplus
+        return torch.cat([ssmkernels.selective_state_update(state, *arguments)[..., None], state], -1)
 
     x, dt, z = torch.randn(3, 2, 37)
     B, C = torch.randn(2, 2, 16)
