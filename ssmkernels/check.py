@@ -28,7 +28,7 @@ def _causal_conv1d_update_example() -> tuple[Callable[..., Tensor], list[Tensor]
 
 def _selective_state_update_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     def update(state: Tensor, *others: Any) -> Tensor:
-        arguments = (*others, True)  # with softplus
+        arguments: Any = (*others, True)  # with softplus
         return torch.cat([ssmkernels.selective_state_update(state, *arguments)[..., None], state], -1)
 
     x, dt, z = torch.randn(3, 2, 37)
