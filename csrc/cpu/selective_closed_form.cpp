@@ -8,6 +8,9 @@
 namespace ssm::selective {
 namespace {
 
+// So few rows are in work at once, and the next as many are fetched meanwhile.
+constexpr int64_t kRows = 8;
+
 void let_rows_be_steps(Sequence& tensor) { tensor.time_stride = tensor.batch_stride; }
 void let_rows_be_steps(Coefficients& tensor) { tensor.time_stride = tensor.batch_stride; }
 
@@ -27,10 +30,10 @@ template <class Body>
 void for_each_chunk(const Problem& p, int64_t threads, const Body& body) {
   parallel_for(threads, threads, [&](int64_t thread) {
     const int64_t end = p.batch * (thread + 1) / threads;
-    for (int64_t row = p.batch * thread / threads; row < end; row += kChunkSteps) {
+    for (int64_t row = p.batch * thread / threads; row < end; row += kRows) {
       for (int64_t group = 0; group < p.groups; ++group)
         body(thread,
-             Patch{0, group * p.group_channels(), p.group_channels(), row, std::min(kChunkSteps, end - row)});
+             Patch{0, group * p.group_channels(), p.group_channels(), row, std::min(kRows, end - row)});
     }
   });
 }
@@ -46,14 +49,21 @@ void for_each_tile(const Patch& chunk, const Body& body) {
   }
 }
 
+void look_ahead(const Problem& p, Patch chunk, Sequences sequences, CoefficientTensors coefficients,
+                PrefetchQueue& queue) {
+  chunk.time += chunk.steps, chunk.steps = std::min(kRows, p.batch - chunk.time);
+  queue.clear();
+  if (chunk.steps) queue_patch(p, chunk, sequences, coefficients, false, queue);
+}
+
 // B and C of one chunk, row by row, with their inner products.
 struct Pairing {
   int64_t vectors;
   Scratch<Floats> B, C;
-  float product[kChunkSteps];
+  float product[kRows];
 
   explicit Pairing(const Problem& p)
-      : vectors(ceil_div(p.state, kLanes)), B(kChunkSteps * vectors), C(kChunkSteps * vectors) {}
+      : vectors(ceil_div(p.state, kLanes)), B(kRows * vectors), C(kRows * vectors) {}
 
   void read(const Problem& p, const Patch& chunk) {
     p.slice(p.B, chunk).transposed().read(B, vectors), p.slice(p.C, chunk).transposed().read(C, vectors);
@@ -77,12 +87,14 @@ void closed_form_forward(const ForwardCall& given) {
     Pairing& pairing = *pairings[thread];
     pairing.read(p, chunk);
     Tokens<ChannelLanes> tokens;
+    PrefetchQueue queue;
+    look_ahead(p, chunk, {&p.u, &p.delta, &p.z, &call.out}, {&p.B, &p.C}, queue);
     for_each_tile(chunk, [&](int64_t, const Patch& at) {
       tokens.open(call, at);
-      for (int64_t k = 0; k < at.steps; ++k) tokens.begin(k);
+      for (int64_t k = 0; k < at.steps; ++k) queue.turn<3>(), tokens.begin(k);
       for (int64_t k = 0; k < at.steps; ++k) {
         tokens.y[k] = tokens.drive[k] * pairing.product[k];
-        tokens.end(k);
+        queue.turn<3>(), tokens.end(k);
       }
       tokens.close(call, at);
     });
@@ -102,15 +114,18 @@ void closed_form_backward(const BackwardCall& given) {
     Pairing& pairing = *pairings[thread];
     pairing.read(p, chunk);
     TokensWithGradients<ChannelLanes> tokens;
-    Floats d_product[kChunkSteps] = {};
+    PrefetchQueue queue;
+    look_ahead(p, chunk, {&p.u, &p.delta, &p.z, &call.d_out, &call.d_u, &call.d_delta, &call.d_z},
+               {&p.B, &p.C, &call.d_B, &call.d_C}, queue);
+    Floats d_product[kRows] = {};
     for_each_tile(chunk, [&](int64_t tile, const Patch& at) {
       tokens.open(call, at);
-      for (int64_t k = 0; k < at.steps; ++k) tokens.begin(k);
+      for (int64_t k = 0; k < at.steps; ++k) queue.turn<6>(), tokens.begin(k);
       for (int64_t k = 0; k < at.steps; ++k) {
         tokens.y[k] = tokens.drive[k] * pairing.product[k];
         tokens.d_drive[k] = tokens.d_y[k] * pairing.product[k];
         d_product[k] += tokens.d_y[k] * tokens.drive[k];
-        tokens.end(k);
+        queue.turn<5>(), tokens.end(k);
       }
       tokens.close(call, at, channel_sums[thread * tiles + tile]);
     });

@@ -106,6 +106,17 @@ inline void double_if_complex(Complex<Floats>* values, int64_t slots, int64_t st
     for (int64_t k = 0; k < steps; ++k) values[k] = values[k] * splat(2.0f);
 }
 
+using Sequences = std::initializer_list<const Sequence*>;
+using CoefficientTensors = std::initializer_list<const Coefficients*>;
+
+inline void queue_patch(const Problem& p, const Patch& at, Sequences sequences,
+                        CoefficientTensors coefficients, bool descending, PrefetchQueue& queue) {
+  for (const Coefficients* tensor : coefficients)
+    if (tensor->varies) queue.add(p.slice(*tensor, at), descending);
+  for (const Sequence* tensor : sequences)
+    if (tensor->data) queue.add((*tensor)[at], descending);
+}
+
 // Moving a tile's data between the tensors and the kernels' dense arrays.
 template <class Lanes>
 struct Staging {

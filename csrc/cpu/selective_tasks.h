@@ -92,23 +92,19 @@ struct Route {
   }
 
   // Queues the following patch's part of `sequences`, its checkpoint, and its coefficients if they are new.
-  void look_ahead(int64_t row, int64_t visit, int64_t index, std::initializer_list<const Sequence*> sequences,
-                  std::initializer_list<const Coefficients*> coefficients, PrefetchQueue& queue,
-                  float* checkpoints) const {
+  void look_ahead(int64_t row, int64_t visit, int64_t index, Sequences sequences,
+                  CoefficientTensors coefficients, PrefetchQueue& queue, float* checkpoints) const {
     queue.clear();
     if (++index == task.tiles) index = 0, ++visit;
     if (visit == p.chunks()) visit = 0, ++row;
     if (row == task.end_row) return;
     const Patch next = patch(row, visit, index);
-    for (const Sequence* sequence : sequences)
-      if (sequence->data) queue.add((*sequence)[next], descending);
+    queue_patch(p, next, sequences, index == 0 ? coefficients : CoefficientTensors{}, descending, queue);
     const int64_t order = descending == bool(p.reverse) ? visit : p.chunks() - 1 - visit;
     if (float* state = p.state_before(order, checkpoints, next))
       queue.add(
           {reinterpret_cast<char*>(state), DType::kFloat32, 1, next.channels * p.channel_floats(), 0, 1},
           false);
-    for (const Coefficients* tensor : coefficients)
-      if (index == 0 && tensor->varies) queue.add(p.slice(*tensor, next), descending);
   }
 };
 
