@@ -1,5 +1,6 @@
 """`python -m bench gpu`: a whole visit to a GPU. Each stage is its own process and adds to the record."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -79,6 +80,12 @@ def _sanitize(path: Path, dry_run: bool) -> str:
     return f"passed {' and '.join(_SANITIZER_TOOLS)}"
 
 
+def _cuda_on_host() -> contextlib.AbstractContextManager[None]:
+    from tests.cuda import host
+
+    return contextlib.nullcontext() if host.absence() else host.emulated()
+
+
 def _run_stage(stage: str, path: Path, dry_run: bool) -> None:
     """The last line that a stage prints is its outcome."""
     device = _device(dry_run)
@@ -93,7 +100,10 @@ def _run_stage(stage: str, path: Path, dry_run: bool) -> None:
             from tests.backends import triton_interpreter
 
             triton_interpreter.install()
-        from bench import sweep
+        from bench import sweep, sweep_cuda
+
+        with _cuda_on_host() if dry_run else contextlib.nullcontext():
+            record.update(path, cuda_sweep=sweep_cuda.run(device, tiny=dry_run))
 
         record.update(path, sweep=sweep.run(device, tiny=dry_run))
         print("done")

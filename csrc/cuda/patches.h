@@ -122,7 +122,7 @@ class PatchReader {
     const int64_t line_stride = (along_time ? rows.row_stride : rows.time_stride) * kSize;
     const int64_t origin = address_of(rows.data) + rows.offset * kSize;
     // Aligned strips of 16 bytes are read without bank conflicts only if nothing lies between them.
- const int pitch = kLineBytes + (kAligned && kSize == 2 ? 0 : kGranuleBytes) + misalignment(line_stride);
+    const int pitch = kLineBytes + (kAligned && kSize == 2 ? 0 : kGranuleBytes) + misalignment(line_stride);
     const int start = misalignment(origin) + line * pitch, shift = misalignment(start);
     buffer.sources[lane_index()] = origin + line * line_stride - shift + half * kGranuleBytes;
     target_ = start - shift + half * kGranuleBytes;

@@ -6,6 +6,7 @@ import pytest
 from bench import gpu, plot, record, report, smoke
 from bench.cases import CASES
 from ssmkernels.backends import FUSED_BACKENDS_OF
+from tests.cuda import host
 
 
 def test_a_visit_rehearses_on_the_cpu(tmp_path):
@@ -21,6 +22,7 @@ def test_a_visit_rehearses_on_the_cpu(tmp_path):
         for name, entry in row["contenders"].items():
             assert entry.get("missing", "ModuleNotFoundError").startswith("ModuleNotFoundError"), (name, row)
     assert saved["sweep"][0]["backward"]
+    assert host.absence() or saved["cuda_sweep"][0]["backward"]
     assert saved["kernels"] == record.kernel_hashes("cpu")
     plot.draw([saved], tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -137,6 +137,8 @@ def check_repeated(case, backend, axis, copies):
 )
 def test_dense_tensors_beyond_32_bits(case, gpu_backend):
     """Both in one test, so that parallel workers never hold two such calls at once."""
+    if gpu_backend.name == "cuda":  # which hands mixed dtypes to Triton
+        case = replace(case, precision="all_bfloat16")
     copies = 2**31 // case.shape(case.main_input).numel() + 2
     needed = 2 * 2 * copies * (case.shape(case.main_input).numel() + case.shape("out").numel())
     if torch.cuda.mem_get_info()[0] < case.op.memory_limit * needed:
