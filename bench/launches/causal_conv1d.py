@@ -48,9 +48,9 @@ def _outputs_in_a_turn(launch: Compiled) -> float | None:
 _SHAPES = CASE.shapes["cuda"]
 CALLS = {
     **{f"{shape} channel-last": Call(_convolution(shape, True)) for shape in _SHAPES},
-    **{f"{shape} time-last": Call(_convolution(shape, False)) for shape in _SHAPES},
+    # A length of whole vectors, and one that is not.
+    **{f"{shape} time-last": Call(_convolution(shape, False)) for shape in _SHAPES[::2]},
     "float32, channel-last": Call(_convolution(_SHAPES[0], True, torch.float32)),
-    "float32, time-last": Call(_convolution(_SHAPES[0], False, torch.float32)),
     "packed": Call(_convolution(_SHAPES[0], True, packed=True)),
     "length 1, width 2": Call(_convolution((10272, 1, 256), True, width=2)),
     "every option": Call(_convolution((2, 99, 19), False, torch.float16, 3, True, True), main=False),

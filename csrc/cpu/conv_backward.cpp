@@ -132,9 +132,9 @@ SSM_EXPORT int causal_conv1d_backward(const BackwardCall* call) {
     prefer_huge_pages(call->d_x.data, p.elements() * element_bytes(call->d_x.dtype));
     const Memory filter = read_filter(p);
     const Memory sums = allocate(std::max<int64_t>(tiling.spans, 1) * p.filter_vectors());
-    for_each_tile(tiling, [&](auto form, const Tile& tile, const Box& next, int64_t span,
-                              bool opens_span) {
-      differentiate<decltype(form)>(*call, filter.get(), tile, next, &sums[span * p.filter_vectors()], opens_span);
+    for_each_tile(tiling, [&](auto form, const Tile& tile, const Box& next, int64_t span, bool opens_span) {
+      differentiate<decltype(form)>(*call, filter.get(), tile, next, &sums[span * p.filter_vectors()],
+                                    opens_span);
     });
     write_d_filter(*call, sums.get(), tiling.spans);
   });
