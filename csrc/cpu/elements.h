@@ -1,10 +1,6 @@
 // Moving one vector between registers and consecutive elements of any dtype.
 #pragma once
 
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
 #include "../dtype.h"
 #include "half.h"
 #include "lanes.h"

@@ -1,10 +1,6 @@
 // What math/activations.h needs from the CPU's lanes. The selective scan spends half of its time in exp2.
 #pragma once
 
-#ifdef __AVX512F__
-#include <immintrin.h>
-#endif
-
 #include "lanes.h"
 
 namespace ssm {

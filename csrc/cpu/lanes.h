@@ -5,6 +5,10 @@
 #include <cstring>
 #include <utility>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #define SSM_INLINE inline __attribute__((always_inline))
 // For a loop over an array that must stay in registers.
 #define SSM_UNROLL _Pragma("GCC unroll 16")
@@ -41,9 +45,17 @@ SSM_INLINE To bit_cast(From from) {
 SSM_INLINE Floats splat(float value) { return value - Floats{}; }
 SSM_INLINE Floats abs(Floats x) { return bit_cast<Floats>(bit_cast<Ints>(x) & 0x7fffffff); }
 
-// Both pass on a NaN in x.
+// Both pass on a NaN in x. Given a constant bound, gcc would turn `?:` into a comparison and a blend.
+#if defined(__AVX512F__)
+SSM_INLINE Floats at_least(Floats x, Floats bound) { return _mm512_maskz_max_ps(-1, bound, x); }
+SSM_INLINE Floats at_most(Floats x, Floats bound) { return _mm512_maskz_min_ps(-1, bound, x); }
+#elif defined(__AVX2__)
+SSM_INLINE Floats at_least(Floats x, Floats bound) { return _mm256_max_ps(bound, x); }
+SSM_INLINE Floats at_most(Floats x, Floats bound) { return _mm256_min_ps(bound, x); }
+#else
 SSM_INLINE Floats at_least(Floats x, Floats bound) { return bound > x ? bound : x; }
 SSM_INLINE Floats at_most(Floats x, Floats bound) { return bound < x ? bound : x; }
+#endif
 
 // Adding this rounds a float under 2^22 to an integer, which then sits in the low bits.
 constexpr float kRoundingShift = 12582912.0f;
