@@ -1,73 +1,11 @@
-// Moving tensors between global memory and registers, in any layout.
-//
-// A warp moves a patch of 16 rows (channels or states) by 16 steps. Each lane owns a strip: 8 consecutive
-// steps of one row, in the order of the scan. Strips meet the threads that walk through time in tiles of
-// shared memory.
+// Moving a warp's patches between global memory, in any layout, and its lanes' strips.
 #pragma once
 
-#include "lanes.h"
+#include "tiles.h"
 
 namespace ssm {
 
-constexpr int kPatchSide = 16;
-constexpr int kStripSteps = 8;
-constexpr int kGranuleBytes = 16;
-
-template <int kSize>
-struct Floats {
-  float values[kSize];
-
-  SSM_INLINE float& operator[](int i) { return values[i]; }
-  SSM_INLINE float operator[](int i) const { return values[i]; }
-  SSM_INLINE float4 quad(int q) const {
-    return {values[4 * q], values[4 * q + 1], values[4 * q + 2], values[4 * q + 3]};
-  }
-  SSM_INLINE void set_quad(int q, float4 quad) {
-    values[4 * q] = quad.x, values[4 * q + 1] = quad.y, values[4 * q + 2] = quad.z,
-               values[4 * q + 3] = quad.w;
-  }
-};
-
-using Strip = Floats<kStripSteps>;
-using Row = Floats<kPatchSide>;
-
-// The patches of a block's two warps, in float32.
-struct Tile {
-  // The padding keeps strips, rows and columns all free of bank conflicts.
-  float4 quads[kPatchSide / 4][2 * kPatchSide + 2];
-
-  SSM_INLINE void put_strip(const Strip& strip) {
-    for (int q = 0; q < 2; ++q) quads[threadIdx.x % 2 * 2 + q][threadIdx.x / 2] = strip.quad(q);
-  }
-  SSM_INLINE Strip strip() const {
-    Strip strip;
-    for (int q = 0; q < 2; ++q) strip.set_quad(q, quads[threadIdx.x % 2 * 2 + q][threadIdx.x / 2]);
-    return strip;
-  }
-  SSM_INLINE void put_row(int index, const Row& row) {
-    for (int q = 0; q < 4; ++q) quads[q][index] = row.quad(q);
-  }
-  SSM_INLINE Row row(int index) const {
-    Row row;
-    for (int q = 0; q < 4; ++q) row.set_quad(q, quads[q][index]);
-    return row;
-  }
-  SSM_INLINE Floats<4> quad(int index, int q) const {
-    Floats<4> quad;
-    quad.set_quad(0, quads[q][index]);
-    return quad;
-  }
-  SSM_INLINE float at(int index, int step) const {
-    return reinterpret_cast<const float*>(&quads[step / 4][index])[step % 4];
-  }
-};
-
-SSM_INLINE Strip add_strips(const Tile& first, const Tile& second) {
-  Strip sum = first.strip();
-  const Strip other = second.strip();
-  for (int i = 0; i < kStripSteps; ++i) sum[i] += other[i];
-  return sum;
-}
+constexpr int kGranuleBytes = 16;  // what one asynchronous copy moves
 
 // What a kernel may assume of all its tensors, from the most to the least. Each saves registers and
 // instructions.
@@ -131,8 +69,8 @@ class PatchReader {
     patch_stride_ = rows.row_stride * kLineBytes;
     for (int last_patch = 0; last_patch < 2; ++last_patch) {
       for (int last_chunk = 0; last_chunk < 2; ++last_chunk) {
-        const int height = last_patch ? rows.last_rows : kPatchSide,
-                  steps = last_chunk ? rows.last_steps : kPatchSide;
+        const int height = last_patch ? rows.last_rows : kPatchSide;
+        const int steps = last_chunk ? rows.last_steps : kPatchSide;
         const int lines = along_time ? height : steps, elements = along_time ? steps : height;
         buffer.extents[lane_index()][last_patch][last_chunk] =
             line < lines && elements ? max(shift + elements * kSize - half * kGranuleBytes, 0) : 0;
@@ -168,8 +106,9 @@ class PatchReader {
         strip[i] = widen(*reinterpret_cast<const Element*>(buffer_.bytes + strip_ + i * pitch));
       }
     } else if constexpr (kSize == 4) {
-      for (int q = 0; q < 2; ++q)
+      for (int q = 0; q < 2; ++q) {
         strip.set_quad(q, reinterpret_cast<const float4*>(buffer_.bytes + strip_)[q]);
+      }
     } else {
       const uint4 granule = *reinterpret_cast<const uint4*>(buffer_.bytes + strip_);
       const uint32_t pairs[] = {granule.x, granule.y, granule.z, granule.w};
@@ -192,8 +131,7 @@ class PatchReader {
 
   RawPatch<Element>& buffer_;
   int64_t chunk_stride_, patch_stride_;
-  int target_;  // of the lane's first granule; it copies every other granule of one line
-
+  int target_;      // of the lane's first granule; it copies every other granule of one line
   bool overhangs_;  // whether it has one more granule, because the line is misaligned
   int strip_, strip_pitch_;
 };
@@ -212,9 +150,8 @@ class PatchWriter {
         pinned(address_of(rows.data) + (rows.offset + row * rows.row_stride + time * time_stride) * kSize);
     stride_ = (transposes_ ? 2 * rows.row_stride : rows.reverse ? -time_stride : time_stride) * kSize;
     chunk_stride_ = time_stride * (kPatchSide * kSize);
-    const int live_rows = transposes_            ? (1 << (rows.last_rows - row + 1) / 2) - 1
-                          : row < rows.last_rows ? 0xff
-                                                 : 0;
+    const int stores = transposes_ ? (rows.last_rows - row + 1) / 2 : (row < rows.last_rows) * kStripSteps;
+    const int live_rows = (1 << stores) - 1;
     const int live_at_end =
         transposes_ ? -(time < rows.last_steps) : live_steps(rows.last_steps, rows.reverse);
     live_ = pinned(live_rows | (live_rows & live_at_end) << kStripSteps);

@@ -1,106 +1,14 @@
 // The selective scan, backward. csrc/math/selective.h has the equations.
 //
-// In the walk a thread owns one channel and takes its warp's 8 states one at a time: it recomputes the
-// chunk's 16 values of that state from the checkpoint, in registers, and walks back through them.
-//
-// dB and dC are sums over the lanes. The lanes form four rings of 8, and those of a ring take the states in
-// turns that are staggered by one. A state's running sums travel round the ring to the lane whose turn it is,
-// so each term costs one shuffle, and its addition is part of the multiply-add that forms it.
+// For each chunk, from the last, a thread prepares its strip of tokens, walks its channel's states
+// (selective_rings.h), and turns the sums into its strip's gradients.
 #include <array>
 
+#include "selective_rings.h"
 #include "selective_spans.h"
 #include "selective_totals.h"
 
 namespace ssm::selective {
-
-constexpr int kRings = kLanes / kWarpStates;
-
-// What a thread keeps from chunk to chunk, beside its states.
-struct Belongings {
-  float bias[kThreads], D[kThreads], d_bias[kThreads], d_D[kThreads];
-  float4* share[kThreads];  // its first place among the shares of dB and dC
-};
-
-template <class Element>
-struct BackwardShared {
-  RawPatch<Element> u[kWarps], delta[kWarps], z[kWarps], d_out[kWarps], raw_coefficients[kWarps];
-  Tile steps, d_y;
-  Tile drives, coefficients;  // After the walk these hold the warps' sums for d drive, to fit more blocks.
-                              // These wait here while the walk needs the registers.
-  Tile inputs, step_slopes, d_z_factors;
-  Belongings own;
-  Tile y[kWarps], d_steps[kWarps];
-  float first_states[2][kRoundStates][kLanes];  // of this round and the next
-};
-
-// Which of its warp's states a lane takes in `turn`.
-SSM_INLINE int state_in_turn(int turn) { return (lane_index() / kRings + turn) % kWarpStates; }
-
-// The cells of one state for each of a block's threads.
-struct Cells {
-  static constexpr int kFloatsPerCell = 3;
-  float rate[kThreads], carry[kThreads], d_A[kThreads];
-};
-
-// A chunk's sums over the warp's states, for the lane's channel.
-struct ChunkSums {
-  Row y;
-  TokenSums<float> tokens[kChunkSteps];
-};
-
-// Of lane pairs that differ in `bit`, the lower gets the sum of their `first`, and the upper of their
-// `second`.
-SSM_INLINE float add_across(int bit, float first, float second) {
-  const bool upper = lane_index() & bit;
-  return (upper ? second : first) + __shfl_xor_sync(kWholeWarp, upper ? first : second, bit);
-}
-
-// Returns a quarter of dB and dC of the state of the lane's last turn, summed over the warp's channels.
-template <class Element>
-SSM_INLINE Strip walk_round(ChunkSums& sums, Cells* cells, const BackwardShared<Element>& shared, int parity,
-                            unsigned restarts) {
-  const int lane = lane_index(), lane_ahead = (lane + kRings) % kLanes;
-  const Row step = shared.steps.row(lane), drive = shared.drives.row(lane), d_y = shared.d_y.row(lane);
-  Row d_B{}, d_C{};
-  float next_rate = cells->rate[threadIdx.x], next_carry = cells->carry[threadIdx.x];
-#pragma unroll 1
-  for (int turn = 0; turn < kWarpStates; ++turn) {
-    const float rate = next_rate;
-    float carry = next_carry;
-    const Cells& next = cells[(turn + 1) % kWarpStates];
-    next_rate = next.rate[threadIdx.x], next_carry = next.carry[threadIdx.x];
-    const int state = warp_index() * kWarpStates + state_in_turn(turn);
-    const Row C = shared.coefficients.row(kRoundStates + state);
-    Row a, later;
-#pragma unroll
-    for (int t = kChunkSteps - 1; t >= 0; --t) {
-      a[t] = decay(step[t], rate), later[t] = carry;
-      d_B[t] =
-          __shfl_sync(kWholeWarp, d_B[t], lane_ahead) + retreat_carry(carry, a[t], d_y[t], C[t]) * drive[t];
-      if (restarts >> t & 1) carry = 0.0f;
-    }
-    cells[turn].carry[threadIdx.x] = carry;
-    const Row B = shared.coefficients.row(state);
-    const float earlier_d_A = cells[turn].d_A[threadIdx.x];
-    float h = shared.first_states[parity][state][lane];
-    float d_A = 0.0f;  // apart from the long sum, which would round each small term
-#pragma unroll
-    for (int t = 0; t < kChunkSteps; ++t) {
-      if (restarts >> t & 1) h = 0.0f;
-      const float kept = advance(h, sums.y[t], a[t], drive[t], B[t], C[t]);
-      d_C[t] = __shfl_sync(kWholeWarp, d_C[t], lane_ahead) + gradient_of_C(h, d_y[t]);
-      retreat(later[t], sums.tokens[t], d_A, a[t], kept, rate, step[t], d_y[t], B[t], C[t]);
-    }
-    cells[turn].d_A[threadIdx.x] = earlier_d_A + d_A;
-  }
-  Strip quarter;
-#pragma unroll
-  for (int i = 0; i < kStripSteps; ++i) {
-    const int later = kStripSteps + i;
-    quarter[i] = add_across(1, add_across(2, d_B[i], d_C[i]), add_across(2, d_B[later], d_C[later]));
-  }
-  return quarter;
-}
 
 // Puts what the walk and `finish_tokens` need of this thread's strip in the tiles. Returns its share of dD.
 template <class Element, class Reader>
@@ -121,16 +29,20 @@ SSM_INLINE float prepare_tokens(BackwardShared<Element>& shared, const Strip& u,
     drives[i] = steps.value[i] * u[i];
     d_D += d_y[i] * u[i];
   }
-  shared.steps.put_strip(steps.value), shared.drives.put_strip(drives), shared.d_y.put_strip(d_y);
-  shared.inputs.put_strip(u), shared.step_slopes.put_strip(steps.slope);
+  shared.steps.put_strip(steps.value);
+  shared.drives.put_strip(drives);
+  shared.d_y.put_strip(d_y);
+  shared.inputs.put_strip(u);
+  shared.step_slopes.put_strip(steps.slope);
   return d_D;
 }
 
 template <class Element>
 SSM_INLINE void share_sums(BackwardShared<Element>& shared, const ChunkSums& sums) {
   Row d_drives, d_steps;
-  for (int t = 0; t < kChunkSteps; ++t)
+  for (int t = 0; t < kChunkSteps; ++t) {
     d_drives[t] = sums.tokens[t].d_drive, d_steps[t] = sums.tokens[t].d_step_by_log2e;
+  }
   shared.y[warp_index()].put_row(lane_index(), sums.y);
   shared.d_steps[warp_index()].put_row(lane_index(), d_steps);
   __syncthreads();
@@ -145,8 +57,8 @@ struct StripGradients {
 
 template <class Element>
 SSM_INLINE StripGradients finish_tokens(const BackwardShared<Element>& shared, float D) {
-  const Strip y = add_strips(shared.y[0], shared.y[1]),
-              d_steps = add_strips(shared.d_steps[0], shared.d_steps[1]);
+  const Strip y = add_strips(shared.y[0], shared.y[1]);
+  const Strip d_steps = add_strips(shared.d_steps[0], shared.d_steps[1]);
   const Strip d_drives = add_strips(shared.drives, shared.coefficients);
   const Strip u = shared.inputs.strip(), steps = shared.steps.strip(), slopes = shared.step_slopes.strip();
   const Strip d_y = shared.d_y.strip(), d_z_factors = shared.d_z_factors.strip();
@@ -190,8 +102,9 @@ SSM_INLINE void finish_span(const Block& block, const BackwardCall& call, const 
       carry[i] = own.carry[threadIdx.x], d_A[i] = own.d_A[threadIdx.x];
     }
     block.store_states(share, 0, round, d_A);
-    if (call.d.initial_state && !block.span)
+    if (call.d.initial_state && !block.span) {
       block.store_states(call.d.initial_state, block.batch, round, carry);
+    }
   }
   const float sum = add_across(1, d_D, d_bias);
   if (const int channel = threadIdx.x / 2; channel < block.channels) {
@@ -221,12 +134,15 @@ static __global__ void __launch_bounds__(kThreads, 4) selective_backward(const B
   };
   const auto fetch_tokens = [&](int ordinal) {
     const Chunk chunk = block.chunk(ordinal);
-    u.fetch(chunk), delta.fetch(chunk);
-    d_out.fetch(chunk), restarts.fetch(chunk);
+    u.fetch(chunk);
+    delta.fetch(chunk);
+    d_out.fetch(chunk);
+    restarts.fetch(chunk);
     if (gated) z.fetch(chunk);
   };
-  fetch_tokens(block.end_chunk - 1), coefficients.fetch(block.end_chunk - 1, 0),
-      fetch_states(block.end_chunk - 1, 0);
+  fetch_tokens(block.end_chunk - 1);
+  coefficients.fetch(block.end_chunk - 1, 0);
+  fetch_states(block.end_chunk - 1, 0);
 
   Cells* const cells = reinterpret_cast<Cells*>(block.cells(&shared + 1));
   fill_cells(block, cells, call.d_last_state);
@@ -256,8 +172,8 @@ static __global__ void __launch_bounds__(kThreads, 4) selective_backward(const B
       Cells* const own_cells = cells + round * kWarpStates;
       const Strip quarter = restart_bits ? walk_round(sums, own_cells, shared, parity, restart_bits)
                                          : walk_round(sums, own_cells, shared, parity, 0);
-      if (const int state = block.first_state(round) + state_in_turn(kWarpStates - 1);
-          state < scan.sizes.state) {
+      const int state = block.first_state(round) + state_in_turn(kWarpStates - 1);
+      if (state < scan.sizes.state) {
         float4* const quads = own.share[thread] + (chunk.index * scan.sizes.state + state) * (2 * kRings);
         quads[0] = quarter.quad(0), quads[1] = quarter.quad(1);
       }
@@ -267,8 +183,8 @@ static __global__ void __launch_bounds__(kThreads, 4) selective_backward(const B
 
     const StripGradients gradients = finish_tokens(shared, own.D[thread]);
     own.d_bias[thread] += gradients.bias;
-    d_u.write(gradients.u, chunk, shared.d_steps[1]),
-        d_delta.write(gradients.delta, chunk, shared.d_steps[0]);
+    d_u.write(gradients.u, chunk, shared.d_steps[1]);
+    d_delta.write(gradients.delta, chunk, shared.d_steps[0]);
     if (gated) d_z.write(gradients.z, chunk, shared.y[0]);
   }
   finish_span(block, call, cells, own.d_D[thread], own.d_bias[thread]);
@@ -290,16 +206,16 @@ SSM_EXPORT const char* selective_scan_backward(const BackwardArguments* argument
   const Form form = choose_form(call.scan, {call.d_out, call.d.u, call.d.delta, call.d.z});
   return with_element(call.scan.sizes.dtype, [&](auto element) {
     using Element = decltype(element);
-    if (const char* error = summarise_spans<-1, Element>(call.queue, {call.scan, plan, call.d_out}, form))
+    if (const char* error = summarise_spans<-1, Element>(call.queue, {call.scan, plan, call.d_out}, form)) {
       return error;
+    }
     const std::array kernels = {
         selective_backward<Element, Form::kAligned>, selective_backward<Element, Form::kTimeLast>,
         selective_backward<Element, Form::kAny>, selective_backward<Element, Form::kPacked>};
     const int shared_bytes = plan.shared_bytes(sizeof(BackwardShared<Element>));
-    if (const char* error =
-            launch(call.queue, kernels[static_cast<int>(form)], plan.blocks, kThreads, shared_bytes, call))
-      return error;
-    return add_totals<Element>(call);
+    const auto kernel = kernels[static_cast<int>(form)];
+    const char* error = launch(call.queue, kernel, plan.blocks, kThreads, shared_bytes, call);
+    return error ? error : add_totals<Element>(call);
   });
 }
 

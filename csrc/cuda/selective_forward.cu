@@ -60,10 +60,13 @@ static __global__ void __launch_bounds__(kThreads, kForm == Form::kPacked ? 4 : 
   Restarts restarts(block);
   const auto fetch_tokens = [&](int ordinal) {
     const Chunk chunk = block.chunk(ordinal);
-    u.fetch(chunk), delta.fetch(chunk), restarts.fetch(chunk);
+    u.fetch(chunk);
+    delta.fetch(chunk);
+    restarts.fetch(chunk);
     if (gated) z.fetch(chunk);
   };
-  fetch_tokens(block.first_chunk), coefficients.fetch(block.first_chunk, 0);
+  fetch_tokens(block.first_chunk);
+  coefficients.fetch(block.first_chunk, 0);
 
   ResidentStates states(block.cells(&shared + 1), plan.rounds);
   for (int round = plan.rounds - 1; round >= 0; --round) {
@@ -83,7 +86,8 @@ static __global__ void __launch_bounds__(kThreads, kForm == Form::kPacked ? 4 : 
     const Strip inputs = u.read(), steps = block.step_sizes(delta.read(), bias, chunk).value;
     Strip drives;
     for (int i = 0; i < kStripSteps; ++i) drives[i] = steps[i] * inputs[i];
-    shared.steps.put_strip(steps), shared.drives.put_strip(drives);
+    shared.steps.put_strip(steps);
+    shared.drives.put_strip(drives);
     const Strip gates = z.read();
     const unsigned restart_bits = restarts.read();
     __syncwarp();
@@ -132,8 +136,9 @@ SSM_EXPORT const char* selective_scan_forward(const ForwardArguments* arguments)
   const Form form = choose_form(call.scan, {call.out});
   return with_element(call.scan.sizes.dtype, [&](auto element) {
     using Element = decltype(element);
-    if (const char* error = summarise_spans<1, Element>(call.queue, {call.scan, call.plan, {}}, form))
+    if (const char* error = summarise_spans<1, Element>(call.queue, {call.scan, call.plan, {}}, form)) {
       return error;
+    }
     const std::array kernels = {
         selective_forward<Element, Form::kAligned>, selective_forward<Element, Form::kTimeLast>,
         selective_forward<Element, Form::kAny>, selective_forward<Element, Form::kPacked>};

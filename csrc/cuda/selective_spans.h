@@ -6,7 +6,7 @@
 // own.
 #pragma once
 
-#include "selective_block.h"
+#include "selective_rounds.h"
 
 namespace ssm::selective {
 
@@ -89,11 +89,14 @@ static __global__ void __launch_bounds__(kThreads, kForm == Form::kAligned ? 6 :
   Restarts restarts(block);
   const auto fetch_tokens = [&](int ordinal) {
     const Chunk chunk = block.chunk(ordinal);
-    source.fetch(chunk), delta.fetch(chunk), restarts.fetch(chunk);
+    source.fetch(chunk);
+    delta.fetch(chunk);
+    restarts.fetch(chunk);
     if (gated) z.fetch(chunk);
   };
   int ordinal = kOrder > 0 ? block.first_chunk : block.end_chunk - 1;
-  fetch_tokens(ordinal), coefficients.fetch(ordinal, 0);
+  fetch_tokens(ordinal);
+  coefficients.fetch(ordinal, 0);
 
   ResidentStates states(block.cells(&shared + 1), plan.rounds);
   for (int round = plan.rounds - 1; round >= 0; --round) {
@@ -119,7 +122,8 @@ static __global__ void __launch_bounds__(kThreads, kForm == Form::kAligned ? 6 :
       const Strip gates = z.read();
       for (int i = 0; i < kStripSteps; ++i) inputs[i] *= silu(gates[i]).value;
     }
-    shared.steps.put_strip(steps), shared.inputs.put_strip(inputs);
+    shared.steps.put_strip(steps);
+    shared.inputs.put_strip(inputs);
     const unsigned restart_bits = restarts.read();
     any_restarts |= restart_bits;
     __syncwarp();
