@@ -81,7 +81,7 @@ class PatchReader {
     const int first_time = rows.reverse ? kPatchSide - 1 - half * kStripSteps : half * kStripSteps;
     strip_ = misalignment(origin) + line * row_pitch + first_time * time_pitch;
     strip_pitch_ = rows.reverse ? -time_pitch : time_pitch;
-    if (!kTimeLast) strip_ = pinned(strip_), strip_pitch_ = pinned(strip_pitch_), target_ = pinned(target_);
+    if (!kTimeLast) strip_ = pinned(strip_), target_ = pinned(target_);
   }
 
   // Starts on the 16 rows from 16 × `patch`. The whole warp must have finished `read`.
