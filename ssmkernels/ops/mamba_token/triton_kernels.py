@@ -22,6 +22,9 @@ def _multiply(weight, bias, output, inside, x, x_stride, INPUTS: tl.constexpr, C
     for first in range(0, INPUTS, COLUMNS):
         column = (first + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
         rows = tl.load(weight + output[:, None] * INPUTS + column, inside[:, None] & (column < INPUTS), 0.0)
+        if x.dtype != weight.dtype:
+            # Loaded at their shape, x shares the rows' layout, so neither passes through shared memory.
+            column = column.broadcast_to(rows.shape)
         products += rows.to(tl.float32) * tl.load(x + column * x_stride, column < INPUTS, 0.0).to(tl.float32)
     total = tl.sum(products, 1)
     if bias is not None:
