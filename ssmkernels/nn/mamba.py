@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ssmkernels.nn import mamba_shortcuts
 from ssmkernels.nn.mamba_cache import remember_inputs
 from ssmkernels.nn.mamba_step import decode
-from ssmkernels.nn.submodules import is_plain, project, project_parts
+from ssmkernels.nn.submodules import check_dtype, is_plain, project, project_parts
 from ssmkernels.ops.causal_conv1d import causal_conv1d_fn
 from ssmkernels.ops.checks import FLOATS, INTEGERS, check_shape, check_tensor
 from ssmkernels.ops.linear import linear
@@ -68,6 +68,8 @@ class Mamba(nn.Module):
         self.d_model, self.d_state, self.d_conv = map(
             _count, ("d_model", "d_state", "d_conv"), (d_model, d_state, d_conv)
         )
+        if isinstance(expand, str):  # Python would repeat the string, and read that as a huge number.
+            raise ValueError(f"expand is {expand!r}; expected a number")
         self.d_inner = channels = _count("expand × d_model", int(expand * d_model))
         self.dt_rank = _count("dt_rank", math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank)
         if dt_init not in ("random", "constant"):
@@ -149,7 +151,8 @@ class Mamba(nn.Module):
         # The one-token kernels have no backward pass, and would skip a wrapper around conv1d.
         if self._needs_gradient(hidden_states) or not is_plain(self.conv1d):
             return self._run(hidden_states, None, (conv_state, ssm_state), True), conv_state, ssm_state
-        return decode(self, hidden_states, conv_state, ssm_state), conv_state, ssm_state
+        usual_rates = type(self).rates is _USUAL_RATES and "rates" not in self.__dict__
+        return decode(self, hidden_states, conv_state, ssm_state, usual_rates), conv_state, ssm_state
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **kwargs: Any
@@ -160,7 +163,7 @@ class Mamba(nn.Module):
         return conv_state, conv_state.new_zeros(batch_size, self.d_inner, self.d_state)
 
     def rates(self) -> Tensor:
-        """The scan's A, in at least single precision."""
+        """The scan's A, (d_inner, d_state), in at least single precision. Every path follows an override."""
         A_log = self.A_log
         return -torch.exp(A_log if A_log.itemsize >= 4 else A_log.float())
 
@@ -168,6 +171,10 @@ class Mamba(nn.Module):
         self, inference_params: Any, batch_size: int, initialize_states: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Subclasses of mamba-ssm's layer call this by name."""
+        if not hasattr(inference_params, "key_value_memory_dict"):
+            raise TypeError(
+                f"inference_params is a {type(inference_params).__name__}; expected an InferenceParams"
+            )
         if self.layer_idx is None:
             raise ValueError("layer_idx is None; expected the layer's key in inference_params")
         cache = inference_params.key_value_memory_dict
@@ -241,6 +248,7 @@ class Mamba(nn.Module):
 
     def _project_in(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """x and z, (batch, d_inner, length) with channels last in memory."""
+        check_dtype("hidden_states", hidden_states, self.in_proj)
         x, z = project_parts(self.in_proj, hidden_states, [self.d_inner, self.d_inner])
         return x.mT, z.mT
 
@@ -262,6 +270,9 @@ class Mamba(nn.Module):
     def _select(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         low_rank, B, C = project_parts(self.x_proj, u, [self.dt_rank, self.d_state, self.d_state])
         return low_rank, B.mT, C.mT
+
+
+_USUAL_RATES = Mamba.rates
 
 
 def _count(name: str, value: Any) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssmkernels.nn.submodules import is_plain, project
+from ssmkernels.nn.submodules import check_dtype, is_plain, project
 from ssmkernels.ops.causal_conv1d_update import causal_conv1d_update
 from ssmkernels.ops.linear import linear
 from ssmkernels.ops.mamba_token import decode_token
@@ -16,12 +16,14 @@ from ssmkernels.ops.selective_state_update import selective_state_update
 _MOST_FUSED_CPU_ROWS = 8
 
 
-def decode(layer: Any, token: Tensor, conv_state: Tensor, ssm_state: Tensor) -> Tensor:
+def decode(layer: Any, token: Tensor, conv_state: Tensor, ssm_state: Tensor, usual_rates: bool) -> Tensor:
     """The output for `token`, both (batch, 1, d_model). Advances the states in place and has no gradient.
 
-    The layer's `conv1d` is plain. Its projections may be wrapped or hooked.
+    The layer's `conv1d` is plain. Its projections may be wrapped or hooked. `usual_rates` says that
+    `layer.rates()` is -exp(A_log), which the fused kernels compute for themselves.
     """
-    problem = fused_problem(layer, token, conv_state, ssm_state) if _suits_fused_kernels(token) else None
+    fusible = usual_rates and _suits_fused_kernels(token)
+    problem = fused_problem(layer, token, conv_state, ssm_state) if fusible else None
     out = None if problem is None else decode_token(problem)
     return _composed(layer, token[:, 0], conv_state, ssm_state)[:, None] if out is None else out
 
@@ -54,6 +56,7 @@ def fused_problem(layer: Any, token: Tensor, conv_state: Tensor, ssm_state: Tens
 
 
 def _composed(layer: Any, token: Tensor, conv_state: Tensor, ssm_state: Tensor) -> Tensor:
+    check_dtype("hidden_states", token, layer.in_proj)
     x, z = project(layer.in_proj, token).chunk(2, -1)
     u = causal_conv1d_update(x, conv_state, layer.conv1d.weight.squeeze(1), layer.conv1d.bias, "silu")
     low_rank, B, C = project(layer.x_proj, u).split([layer.dt_rank, layer.d_state, layer.d_state], -1)

@@ -26,6 +26,14 @@ def is_plain(module: nn.Module) -> bool:
     )
 
 
+def check_dtype(name: str, x: Tensor, module: nn.Module) -> None:
+    """Check that the linear layer `module` can take the dtype of `x`. One that is not plain may cast it."""
+    if not is_plain(module) or x.is_meta or x.dtype == module.weight.dtype:
+        return
+    if not torch.is_autocast_enabled(x.device.type) or torch.float64 in (x.dtype, module.weight.dtype):
+        raise TypeError(f"{name} has dtype {x.dtype}; expected {module.weight.dtype}, that of the weights")
+
+
 def project(module: nn.Linear, x: Tensor) -> Tensor:
     """`module(x)`."""
     return linear(x, module.weight, module.bias) if is_plain(module) else module(x)

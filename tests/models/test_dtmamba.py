@@ -191,3 +191,8 @@ def test_an_empty_batch_has_an_empty_forecast(settings):
 def test_a_history_of_the_wrong_shape_is_refused(shape):
     with pytest.raises(ValueError, match=r"expected \(batch, 24, 5\)"):
         make_model()(torch.zeros(shape))
+
+
+def test_a_history_of_the_wrong_dtype_is_refused():
+    with pytest.raises(TypeError, match=r"^history has dtype torch.float64; expected torch.float32"):
+        make_model()(torch.zeros(2, 24, 5, dtype=torch.float64))

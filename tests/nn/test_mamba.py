@@ -256,6 +256,7 @@ def test_the_meta_device():
         {"d_state": 2.5},
         {"d_conv": 0},
         {"expand": 0.01},
+        {"expand": "two"},
         {"dt_rank": "full"},
         {"dt_min": 0},
         {"dt_init": "normal"},
@@ -275,6 +276,15 @@ def test_forward_names_a_wrong_argument():
         layer(x[0])
     with pytest.raises(ValueError, match=r"^seq_idx has shape \(3,\); expected \(2, 3\)"):
         layer(x, seq_idx=torch.arange(3))
+    with pytest.raises(TypeError, match=r"^inference_params is a Tensor; expected an InferenceParams"):
+        layer(x, torch.ones(2, 3))
+    wrong_dtype = r"^hidden_states has dtype torch.b?float\d+; expected torch.float32"
+    with pytest.raises(TypeError, match=wrong_dtype):
+        layer(x.bfloat16())
+    with pytest.raises(TypeError, match=wrong_dtype), torch.autocast("cpu"):
+        layer(x.double())
+    with pytest.raises(TypeError, match=wrong_dtype), torch.no_grad():
+        layer.step(x[:, :1].double(), *layer.allocate_inference_cache(2, 1))
     hook(layer, "conv1d")
     with pytest.raises(ValueError, match=r"^seq_idx is given, but conv1d is wrapped or hooked"):
         layer(x, seq_idx=torch.zeros(2, 3, dtype=torch.int32))

@@ -95,6 +95,21 @@ def test_what_the_fused_kernels_cannot_do_is_composed(cpu_backend):
     check(layer, *tensors)
 
 
+@pytest.mark.parametrize("where", ["subclass", "class", "instance"])
+def test_an_override_of_rates_counts(where, fused_backend, monkeypatch):
+    def rates(self):
+        return -self.A_log.sigmoid()
+
+    layer, *tensors = make(fused_backend, **LAYERS["odd"])
+    if where == "subclass":
+        layer.__class__ = type("Bounded", (Mamba,), {"rates": rates})
+    elif where == "class":
+        monkeypatch.setattr(Mamba, "rates", rates)
+    else:
+        layer.rates = rates.__get__(layer)
+    check(layer, *tensors)
+
+
 def test_a_parameter_of_the_wrong_shape_is_refused(fused_backend):
     layer, *tensors = make(fused_backend)
     layer.step(*tensors)
