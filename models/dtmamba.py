@@ -15,6 +15,7 @@ from ssmkernels.models.history import check_history, window_statistics
 from ssmkernels.nn import Mamba
 from ssmkernels.nn.dropout import Dropout
 from ssmkernels.nn.linear import Linear
+from ssmkernels.nn.submodules import check_dtype
 
 # Keeps the inverse normalisation finite at a gain of zero.
 _GAIN_EPSILON = 1e-10
@@ -42,6 +43,7 @@ class DTMamba(nn.Module):
     def forward(self, history: Tensor) -> Tensor:
         config = self.config
         check_history(history, config.lookback, config.variates)
+        check_dtype("history", history, self.get_submodule("blocks.0.embedding"))
         mean, deviation = window_statistics(history.detach(), config.variance_epsilon)
         normalized = torch.addcmul(self.shift, history - mean, self.gain / deviation)
         tokens = normalized.mT.to(history.dtype).reshape(-1, self.length, config.lookback)

@@ -29,7 +29,11 @@ def _pass_on_to_workers() -> None:
     prepare = multiprocessing.spawn.get_preparation_data
 
     def prepare_with_install(name: str) -> dict[str, Any]:
-        return {**prepare(name), "ssmkernels": _InstallWhenUnpickled()}
+        data = {**prepare(name), "ssmkernels": _InstallWhenUnpickled()}
+        # A fork server asks under this name. It takes only the paths, and would import the script without us.
+        if name == "ignore":
+            data.pop("init_main_from_path", None)
+        return data
 
     multiprocessing.spawn.get_preparation_data = prepare_with_install
 

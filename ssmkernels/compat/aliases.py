@@ -1,11 +1,15 @@
 """The modules of mamba-ssm and causal-conv1d that we provide, and the import hook that makes them."""
 
 import importlib
+import importlib.util
+import re
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
+from importlib.metadata import Distribution, DistributionFinder
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -20,13 +24,16 @@ from ssmkernels.ops.selective_state_update import selective_state_update
 # The releases whose interfaces these are.
 VERSIONS = {"mamba_ssm": "2.3.2.post1", "causal_conv1d": "1.7.0"}
 
+_PROBE = importlib.util.find_spec.__code__
+
 _SCANS = [selective_scan_fn, mamba_inner_fn]
 _CONVOLUTIONS = [causal_conv1d_fn, causal_conv1d_update]
+_NORMS = [norms.RMSNorm, norms.layer_norm_fn, norms.rms_norm_fn]
 MODULES: dict[str, list[Any]] = {
     "mamba_ssm": [*_SCANS, Mamba],
     "mamba_ssm.modules": [],
     "mamba_ssm.modules.block": [block.Block],
-    "mamba_ssm.modules.mamba_simple": [Mamba],
+    "mamba_ssm.modules.mamba_simple": [Mamba, *_SCANS, *_CONVOLUTIONS, selective_state_update, *_NORMS],
     "mamba_ssm.ops": [],
     "mamba_ssm.ops.selective_scan_interface": [
         *_SCANS,
@@ -34,7 +41,7 @@ MODULES: dict[str, list[Any]] = {
         references.mamba_inner_ref,
     ],
     "mamba_ssm.ops.triton": [],
-    "mamba_ssm.ops.triton.layer_norm": [norms.RMSNorm, norms.layer_norm_fn, norms.rms_norm_fn],
+    "mamba_ssm.ops.triton.layer_norm": _NORMS,
     "mamba_ssm.ops.triton.selective_state_update": [
         selective_state_update,
         references.selective_state_update_ref,
@@ -81,13 +88,44 @@ def _absence(name: str) -> str:
     )
 
 
-class _Finder(MetaPathFinder, Loader):
+def _is_probe() -> bool:
+    """Whether `importlib.util.find_spec` called our finder, through `_find_spec`, rather than an import."""
+    caller = sys._getframe(2).f_back
+    return caller is not None and caller.f_code is _PROBE
+
+
+class _Release(Distribution):
+    """What `importlib.metadata` says of a package that we stand in for."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+
+    def read_text(self, filename: str) -> str | None:
+        if filename != "METADATA":
+            return None
+        return (
+            f"Metadata-Version: 2.1\nName: {self._package}\nVersion: {VERSIONS[self._package]}\n"
+            "Summary: Provided by ssmkernels\n"
+        )
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(__file__).parent / path
+
+
+class _Finder(DistributionFinder, Loader):
+    def find_distributions(self, context: Any = None) -> list[Distribution]:
+        """Answers only to a name, so that a record of the environment lists what is really installed."""
+        package = re.sub("[-_.]+", "_", getattr(context, "name", None) or "").lower()
+        return [_Release(package)] if package in VERSIONS else []
+
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if not _is_claimed(fullname):
             return None
         if fullname not in MODULES:
+            if _is_probe():
+                return None
             # With a `name`, `from mamba_ssm import Mamba2` would replace this error by a generic one.
             raise ModuleNotFoundError(_absence(fullname))
         # Python asks a package's finder for any name that `from … import` cannot find, so all are packages.
@@ -98,7 +136,7 @@ class _Finder(MetaPathFinder, Loader):
             raise AttributeError(_absence(f"{module.__name__}.{name}"))
 
         provided = {value.__name__: value for value in MODULES[module.__name__]}
-        vars(module).update(provided, __all__=list(provided), __getattr__=refuse)
+        vars(module).update(provided, __all__=list(provided), __file__=__file__, __getattr__=refuse)
         if module.__name__ in VERSIONS:
             vars(module)["__version__"] = VERSIONS[module.__name__]
 

@@ -50,11 +50,11 @@ def _guard_shortcut(mixer_name: str, module: ModuleType) -> None:
         mask = arguments[2] if len(arguments) > 2 else keywords.get("attention_mask")
         if not self.training or (mask is None and _shortcut_is_exact(self)):
             return forward(self, *arguments, **keywords)
-        self.training = False  # Its submodules keep their own mode.
-        try:
-            return forward(self, *arguments, **keywords)
-        finally:
-            self.training = True
+        # A twin, because other threads may be reading the mixer's mode. Submodules keep their own.
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        twin.training = False
+        return forward(twin, *arguments, **keywords)
 
     mixer_type.forward = guarded
 

@@ -1,8 +1,10 @@
 """The names that `install()` provides, those that it does not, and the command."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
+import multiprocessing.spawn
 import pickle
 import re
 import sys
@@ -49,6 +51,22 @@ def test_usual_imports(installed):
     assert installed.utils.generation.InferenceParams is ssmkernels.nn.InferenceParams
     assert re.match(r"\d+\.\d+", __version__) and re.match(r"\d+\.\d+", causal_conv1d.__version__)
     assert importlib.util.find_spec("mamba_ssm") is not None
+
+
+def test_probes_answer_as_for_an_installed_package(installed):
+    from mamba_ssm.modules.mamba_simple import RMSNorm
+
+    assert RMSNorm is installed.ops.triton.layer_norm.RMSNorm
+    assert importlib.util.find_spec("mamba_ssm.modules.mamba2") is None
+    assert "ssmkernels" in installed.__file__
+    for name in "mamba_ssm", "Mamba-SSM":
+        assert importlib.metadata.version(name) == installed.__version__
+    assert importlib.metadata.version("causal-conv1d") == sys.modules["causal_conv1d"].__version__
+    assert importlib.metadata.version("pytest") == pytest.__version__
+    assert all(
+        release.metadata["Summary"] != "Provided by ssmkernels"
+        for release in importlib.metadata.distributions()
+    )
 
 
 def parameters(function):
@@ -129,7 +147,7 @@ def test_a_layer_that_upstream_pickled_loads_as_ours(upstream, installed):
 
 
 SCRIPT = """
-import multiprocessing, sys
+import atexit, multiprocessing, pickle, sys
 import torch, neighbour
 from mamba_ssm import Mamba
 
@@ -144,6 +162,7 @@ if __name__ == "__main__":
     worker = multiprocessing.get_context("spawn").Process(target=work, args=(Mamba(4),))
     worker.start()
     worker.join()
+    atexit.register(lambda: print(pickle.loads(pickle.dumps(work)) is work, sys.argv[0]))
     sys.exit(7 + worker.exitcode)
 """
 
@@ -152,15 +171,53 @@ if __name__ == "__main__":
 def test_an_unchanged_program_with_a_spawned_worker(tmp_path, as_module):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "neighbour.py").touch()
-    target, cwd = (["-m", "train"], tmp_path) if as_module else ([tmp_path / "train.py"], ROOT)
+    target, cwd = (
+        (["-m", "train"], tmp_path) if as_module else ([f"{tmp_path.name}/train.py"], tmp_path.parent)
+    )
     child = python("-m", "ssmkernels.compat", *target, "--help", "-m", cwd=cwd, status=7)
-    assert child.stdout.splitlines() == ["['--help', '-m'] True False", "worker True (1, 3, 4)"]
+    name = tmp_path / "train.py" if as_module else target[0]
+    assert child.stdout.splitlines() == [
+        "['--help', '-m'] True False",
+        "worker True (1, 3, 4)",
+        f"True {name}",
+    ]
+
+
+def test_a_fork_server_leaves_the_script_to_its_workers(monkeypatch):
+    """In Python 3.14, the server imports the script if it is told the path."""
+    monkeypatch.setattr(
+        multiprocessing.spawn, "get_preparation_data", lambda _: {"init_main_from_path": "a.py"}
+    )
+    ssmkernels.compat._pass_on_to_workers()
+    assert "init_main_from_path" not in multiprocessing.spawn.get_preparation_data("ignore")
+    assert multiprocessing.spawn.get_preparation_data("Process-1")["init_main_from_path"] == "a.py"
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    monkeypatch.setattr(command, "install", lambda: None)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    for name in "argv", "path":
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+
+
+def test_the_command_runs_a_folder(in_this_process, tmp_path):
+    (tmp_path / "__main__.py").write_text("import sys; sys.exit((__name__, sys.argv, sys.path[0]))")
+    with pytest.raises(SystemExit) as stop:
+        command.main([str(tmp_path), "-x"])
+    assert stop.value.args == ("__main__", [str(tmp_path), "-x"], str(tmp_path))
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "usage"), (["-m"], "usage"), (["--fast"], "usage"), (["absent.py"], "'absent.py' does not exist")],
+    [
+        ([], "usage"),
+        (["-m"], "usage"),
+        (["--fast"], "usage"),
+        (["absent.py"], "'absent.py' does not exist"),
+        (["-m", "absent"], "No module named absent"),
+    ],
 )
-def test_the_command_refuses(arguments, message):
+def test_the_command_refuses(arguments, message, in_this_process):
     with pytest.raises(SystemExit, match=message):
         command.main(arguments)

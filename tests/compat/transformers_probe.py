@@ -41,11 +41,17 @@ def probe(name, calls):
     if name == "mamba_hooked":
         model.backbone.layers[0].mixer.x_proj.register_forward_hook(lambda _, __, out: 2 * out)
 
+    def check_mode(*_):  # Another thread could look at any moment.
+        assert all(module.training == model.training for module in model.modules())
+
+    for key, module in model.named_modules():
+        if key.endswith("in_proj"):
+            module.register_forward_hook(check_mode)
+
     calls.clear()
     trained = model.train()(tokens, attention_mask=mask, labels=tokens, use_cache=False)
     trained.loss.backward()
     training_calls = set(calls)
-    assert all(module.training for module in model.modules())
 
     calls.clear()
     generated = model.eval().generate(
