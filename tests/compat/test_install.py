@@ -64,7 +64,7 @@ def test_probes_answer_as_for_an_installed_package(installed):
     assert importlib.metadata.version("causal-conv1d") == sys.modules["causal_conv1d"].__version__
     assert importlib.metadata.version("pytest") == pytest.__version__
     assert all(
-        release.metadata["Summary"] != "Provided by ssmkernels"
+        release.metadata.get("Summary") != "Provided by ssmkernels"
         for release in importlib.metadata.distributions()
     )
 
