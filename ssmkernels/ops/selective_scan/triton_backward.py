@@ -49,7 +49,7 @@ def selective_backward(
     tile = place.group * FORM.tiles + place.tile
     d_B = tiles.coefficient_view(d_B, d_B_batch, d_B_tile, d_B_state, d_B_time, d_B_part, tile, place)
     d_C = tiles.coefficient_view(d_C, d_C_batch, d_C_tile, d_C_state, d_C_time, d_C_part, tile, place)
-    skip, bias = tiles.load_channels(D, place, FORM), tiles.load_channels(delta_bias, place, FORM)
+    bias = tiles.load_channels(delta_bias, place, FORM)
     carry = tiles.enter_span(d_last_state, carries, place, FORM)
 
     d_skip = tl.zeros((STEPS, tl.constexpr(FORM.channels)), tl.float32)
@@ -68,7 +68,6 @@ def selective_backward(
         if FORM.gated:
             gate, gate_slope = silu(tiles.orient(next_tokens[2][0], FORM.time_last.z))
             d_gate, d_y = d_y * gate_slope, d_y * gate
-        fetched_tokens = _fetch_chunk(tokens, d_out, seq_idx, chunk - 1, place, FORM)
         drive, d_sum = (step * inputs)[:, None, :], (d_y * FORM.parts)[:, None, :]
 
         y = math.zero_sums(FORM.rows, FORM.channels)
@@ -79,16 +78,14 @@ def selective_backward(
             d_rate = tiles.load_block(d_A, place.own, block, chunk < place.end - 1, place, False, FORM)
             rate, B_block, C_block = open_block(next_block, FORM)
             start = next_start
-            ahead = tiles.following(chunk, block, -1, FORM)
-            fetched_block = fetch_block(A, B, C, ahead[0], ahead[1], place, FORM)
-            next_start = _fetch_start(initial_state, checkpoints, ahead[0], ahead[1], place, FORM)
 
             a = math.decays(marked, rate, seq_idx is not None)
             h = math.walk(a, math.scale(B_block, drive), start)
             y += math.mul(C_block, h)[0]
-            terms = math.scale(math.conj(h), d_sum)
-            _store_sums(d_C, terms, chunk, block, time, place, FORM.C_varies, FORM.time_last.d_C, FORM)
 
+            ahead = tiles.following(chunk, block, -1, FORM)
+            fetched_block = fetch_block(A, B, C, ahead[0], ahead[1], place, FORM)
+            next_start = _fetch_start(initial_state, checkpoints, ahead[0], ahead[1], place, FORM)
             g = math.walk_back(a, math.scale(math.conj(C_block), d_sum), carry)
             back = math.mul(math.conj(a), g)
             w = math.mul(math.conj(math.delay(h, math.for_all_steps(start))), back)
@@ -101,10 +98,15 @@ def selective_backward(
             _store_sums(
                 d_B, math.scale(g, drive), chunk, block, time, place, FORM.B_varies, FORM.time_last.d_B, FORM
             )
+            terms = math.scale(math.conj(h), d_sum)
+            _store_sums(d_C, terms, chunk, block, time, place, FORM.C_varies, FORM.time_last.d_C, FORM)
             next_block = tiles.arrive(fetched_block)
             block += 1
         tl.debug_barrier()  # Nothing promises that a carry or a sum is read by the thread that wrote it.
 
+        # No earlier, since the blocks need every register.
+        fetched_tokens = _fetch_chunk(tokens, d_out, seq_idx, chunk - 1, place, FORM)
+        skip, bias = tiles.load_channels(D, place, FORM), tiles.load_channels(delta_bias, place, FORM)
         if FORM.gated:
             ungated = math.sum_rows(y) * FORM.parts
             if D is not None:

@@ -47,6 +47,7 @@ def selective_forward(
         sizes = tiles.step_sizes(next_tokens[1], bias, time, FORM)
         fetched_tokens = tiles.fetch_chunk(tokens, seq_idx, chunk + 1, place, FORM)
         drive = (sizes[0] * inputs)[:, None, :]
+        slab, goes_on = tiles.checkpoint_slab(chunk + 1, place), chunk + 1 < tl.cdiv(length, STEPS)
 
         y = math.zero_sums(FORM.rows, FORM.channels)
         block = 0
@@ -55,13 +56,12 @@ def selective_forward(
             rate, B_block, C_block = open_block(next_block, FORM)
             ahead = tiles.following(chunk, block, 1, FORM)
             fetched_block = fetch_block(A, B, C, ahead[0], ahead[1], place, FORM)
-            if checkpoints is not None:
-                slab = tiles.checkpoint_slab(chunk, place)
-                tiles.store_block(checkpoints, slab, block, state, chunk > 0, place, False, FORM)
             h = math.walk(math.decays(sizes[2], rate, seq_idx is not None), math.scale(B_block, drive), state)
             y = math.add_over_depth(y, math.mul(C_block, h)[0])
             state = math.at_step(h, STEPS - 1)
             tiles.suspend(carries, state, block, place, FORM)
+            if checkpoints is not None:
+                tiles.store_block(checkpoints, slab, block, state, goes_on, place, False, FORM)
             next_block = tiles.arrive(fetched_block)
             block += 1
         tl.debug_barrier()  # Nothing promises that a carry is read by the thread that wrote it.

@@ -32,7 +32,10 @@ def choose_tiling(width: int, state: int, lean: bool) -> Tiling:
     channels = min(_TILE_CHANNELS, next_power_of_2(max(width, 1)))
     threads = 128 if channels > 2 else 64
     rows = max(32 // channels, min(threads // channels, next_power_of_2(max(state, 1))))
-    return Tiling(channels, rows, 2 if lean and channels == 32 and state > rows else 1)
+    if not lean or channels < _TILE_CHANNELS or state <= rows:
+        return Tiling(channels, rows)
+    # Four states at a time cost too many registers, unless that makes one block, which needs no carries.
+    return Tiling(channels, rows, 4 if 2 * rows < state <= 4 * rows else 2)
 
 
 def count_tiles(width: int) -> int:

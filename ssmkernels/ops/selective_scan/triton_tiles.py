@@ -82,29 +82,26 @@ def when(chunk, place, FORM: tl.constexpr):
 
 @triton.jit
 def _address(view, rows, time, ROWS: tl.constexpr, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
-    """Pointers and mask. The axis that is closer in memory comes last, where Triton puts the lanes."""
+    """Pointers and mask, flat and in the order of memory. Releases of Triton lay two axes over lanes differently."""
     pointer, row_stride, time_stride = view[0] + time[0] * view[2], view[1], view[2]
     if not FORM.far:
         row_stride, time_stride = row_stride.to(tl.int32), time_stride.to(tl.int32)
+    index = tl.arange(0, ROWS * STEPS)
     if TIME_LAST:
-        row, step = tl.arange(0, ROWS)[:, None], tl.arange(0, STEPS)[None, :]
+        row, step = index // STEPS, index % STEPS
     else:
-        row, step = tl.arange(0, ROWS)[None, :], tl.arange(0, STEPS)[:, None]
+        row, step = index % ROWS, index // ROWS
+    if ROWS * STEPS > FORM.rows * FORM.channels:
+        # Strides that seem to change keep the compiler from holding many offsets in registers for good.
+        row_stride, time_stride = tl.where(time[1] > 0, row_stride, 0), tl.where(time[1] > 0, time_stride, 0)
     offsets = row * row_stride + step * (-time_stride if FORM.reverse else time_stride)
     return pointer + offsets, (row < rows) & (step < time[1])
 
 
 @triton.jit
-def _token_address(view, time, place, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
-    # Strides that seem to change keep the compiler from holding every tensor's offsets in registers for good.
-    view = view[0], tl.where(time[1] > 0, view[1], 0), tl.where(time[1] > 0, view[2], 0)
-    return _address(view, place.channels, time, FORM.channels, TIME_LAST, FORM)
-
-
-@triton.jit
 def fetch_tokens(view, time, place, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
     """Start loading a chunk of u or its like."""
-    pointers, mask = _token_address(view, time, place, TIME_LAST, FORM)
+    pointers, mask = _address(view, place.channels, time, FORM.channels, TIME_LAST, FORM)
     return tl.load(pointers, mask, other=0.0)
 
 
@@ -123,14 +120,20 @@ def arrive(fetched):
 
 @triton.jit
 def orient(values, TIME_LAST: tl.constexpr):
-    """Between (steps, rows) and the order of `_address`."""
-    return values.trans() if TIME_LAST else values
+    """From the order of `_address` to (steps, rows)."""
+    ROWS: tl.constexpr = values.numel // STEPS
+    return values.reshape(ROWS, STEPS).trans() if TIME_LAST else values.reshape(STEPS, ROWS)
+
+
+@triton.jit
+def _flatten(values, TIME_LAST: tl.constexpr):
+    return (values.trans() if TIME_LAST else values).reshape(values.numel)
 
 
 @triton.jit
 def store_tokens(view, values, time, place, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
-    pointers, mask = _token_address(view, time, place, TIME_LAST, FORM)
-    tl.store(pointers, orient(values, TIME_LAST), mask)
+    pointers, mask = _address(view, place.channels, time, FORM.channels, TIME_LAST, FORM)
+    tl.store(pointers, _flatten(values, TIME_LAST), mask)
 
 
 @triton.jit
@@ -275,7 +278,7 @@ def coefficients(fetched, VARIES: tl.constexpr, TIME_LAST: tl.constexpr):
 @triton.jit
 def store_coefficients(view, number, block, time, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
     pointers, mask = _block_address(view, block, time, TIME_LAST, FORM)
-    store_number(pointers, [orient(part, TIME_LAST) for part in number], mask, view[3])
+    store_number(pointers, [_flatten(part, TIME_LAST) for part in number], mask, view[3])
 
 
 @triton.jit
@@ -308,7 +311,7 @@ def suspend(carries, state, block, place, FORM: tl.constexpr):
 
 @triton.jit
 def enter_span(initial, carries, place, FORM: tl.constexpr):
-    """Take up `initial`, or where sequences are shared, the state that `chain_spans` has left in `carries`."""
+    """Take up `initial`, or with several spans, the state that chaining them has left in `carries`."""
     state = load_block(carries, place.own, tl.cast(0, tl.int32), place.spans > 1, place, False, FORM)
     if place.spans == 1:
         for block in range(FORM.blocks):
