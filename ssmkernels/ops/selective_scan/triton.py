@@ -50,7 +50,10 @@ def backward(
     if has_closed_form(problem, d_last_state):
         return triton_single_step.backward(problem, d_out, gradients)
     batch, channels, length = problem.u.shape
-    groups, inputs = count_groups(problem), _inputs(problem)
+    groups = count_groups(problem)
+    # In the kernels' own order the rates reach their threads with no trip through shared memory.
+    problem = problem._replace(A=_as_own_slab(problem.A, groups).contiguous().view_as(problem.A))
+    inputs = _inputs(problem)
     tiles = triton_plan.count_tiles(channels // groups)
     d_tokens = gradients.u, gradients.delta, gradients.delta if gradients.z is None else gradients.z
     d_B, d_C = [_sums_for_tiles(gradient, tiles) for gradient in (gradients.B, gradients.C)]
@@ -102,6 +105,10 @@ def _sums_for_tiles(gradient: Tensor, tiles: int) -> Tensor:
     return gradient.new_empty(batch, groups * tiles, state, length, *parts, dtype=torch.float32)
 
 
+def _as_own_slab(slab: Tensor, groups: int) -> Tensor:
+    return slab.unflatten(0, (groups, len(slab) // groups)).transpose(1, 2)
+
+
 def _add_up(partial: Tensor, gradient: Tensor, groups: int) -> None:
     """torch's sums have a fixed order."""
     if varies(gradient):
@@ -109,7 +116,7 @@ def _add_up(partial: Tensor, gradient: Tensor, groups: int) -> None:
     elif gradient.ndim == 1:
         torch.sum(partial, 0, out=gradient)
     else:
-        slab = gradient.unflatten(0, (groups, len(gradient) // groups)).transpose(1, 2)
+        slab = _as_own_slab(gradient, groups)
         torch.sum(partial.view(len(partial), *slab.shape), 0, out=slab)
 
 

@@ -52,6 +52,8 @@ def selective_backward(
     bias = tiles.load_channels(delta_bias, place, FORM)
     carry = tiles.enter_span(d_last_state, carries, place, FORM)
 
+    # Where few channels share B and C, the next block's need too many registers to wait for long.
+    EARLY: tl.constexpr = FORM.channels >= STEPS
     d_skip = tl.zeros((STEPS, tl.constexpr(FORM.channels)), tl.float32)
     d_bias = d_skip
     chunk, block = place.end - 1, tl.cast(0, tl.int32)
@@ -74,18 +76,18 @@ def selective_backward(
         d_drive, d_step = y, y
         block = 0
         while block < FORM.blocks:
+            ahead = tiles.following(chunk, block, -1, FORM)
+            if EARLY:
+                fetched_block = fetch_block(A, B, C, ahead[0], ahead[1], place, FORM)
+            start = next_start
+            next_start = _fetch_start(initial_state, checkpoints, ahead[0], ahead[1], place, FORM)
             carry = tiles.resume(carries, carry, block, place, FORM)
             d_rate = tiles.load_block(d_A, place.own, block, chunk < place.end - 1, place, False, FORM)
             rate, B_block, C_block = open_block(next_block, FORM)
-            start = next_start
 
             a = math.decays(marked, rate, seq_idx is not None)
             h = math.walk(a, math.scale(B_block, drive), start)
             y += math.mul(C_block, h)[0]
-
-            ahead = tiles.following(chunk, block, -1, FORM)
-            fetched_block = fetch_block(A, B, C, ahead[0], ahead[1], place, FORM)
-            next_start = _fetch_start(initial_state, checkpoints, ahead[0], ahead[1], place, FORM)
             g = math.walk_back(a, math.scale(math.conj(C_block), d_sum), carry)
             back = math.mul(math.conj(a), g)
             w = math.mul(math.conj(math.delay(h, math.for_all_steps(start))), back)
@@ -93,13 +95,13 @@ def selective_backward(
             d_step += math.mul(math.conj(rate), w)[0]
             d_rate = math.add(d_rate, math.sum_steps(math.scale(w, marked)))
             carry = math.at_step(back, 0)
+
             tiles.store_block(d_A, place.own, block, d_rate, True, place, False, FORM)
             tiles.suspend(carries, carry, block, place, FORM)
-            _store_sums(
-                d_B, math.scale(g, drive), chunk, block, time, place, FORM.B_varies, FORM.time_last.d_B, FORM
-            )
-            terms = math.scale(math.conj(h), d_sum)
-            _store_sums(d_C, terms, chunk, block, time, place, FORM.C_varies, FORM.time_last.d_C, FORM)
+            if not EARLY:
+                fetched_block = fetch_block(A, B, C, ahead[0], ahead[1], place, FORM)
+            terms = math.scale(g, drive), math.scale(math.conj(h), d_sum)
+            _store_coefficient_sums(d_B, d_C, terms[0], terms[1], chunk, block, time, place, FORM)
             next_block = tiles.arrive(fetched_block)
             block += 1
         tl.debug_barrier()  # Nothing promises that a carry or a sum is read by the thread that wrote it.
@@ -150,19 +152,26 @@ def _fetch_start(initial_state, checkpoints, chunk, block, place, FORM: tl.const
 
 
 @triton.jit
-def _store_sums(
-    view, terms, chunk, block, time, place, VARIES: tl.constexpr, TIME_LAST: tl.constexpr, FORM: tl.constexpr
-):
-    """A block's share of the gradient of B or C."""
-    if VARIES:
-        tiles.store_coefficients(
-            view, [math.sum_channels(part) for part in terms], block, time, TIME_LAST, FORM
-        )
+def _store_coefficient_sums(d_B, d_C, B_terms, C_terms, chunk, block, time, place, FORM: tl.constexpr):
+    sums = ()
+    for part in tl.static_range(len(B_terms)):
+        sums += (math.sum_channels(B_terms[part], C_terms[part]),)
+    if FORM.B_varies:
+        tiles.store_coefficients(d_B, sums, 0, block, time, FORM.time_last.d_B, FORM)
     else:
-        total = tiles.load_block(view[0], place.own, block, chunk < place.end - 1, place, False, FORM)
-        tiles.store_block(
-            view[0], place.own, block, math.add(total, math.sum_steps(terms)), True, place, False, FORM
-        )
+        _add_to_slab(d_B[0], B_terms, chunk, block, place, FORM)
+    if FORM.C_varies:
+        tiles.store_coefficients(d_C, sums, 1, block, time, FORM.time_last.d_C, FORM)
+    else:
+        _add_to_slab(d_C[0], C_terms, chunk, block, place, FORM)
+
+
+@triton.jit
+def _add_to_slab(slabs, terms, chunk, block, place, FORM: tl.constexpr):
+    total = tiles.load_block(slabs, place.own, block, chunk < place.end - 1, place, False, FORM)
+    tiles.store_block(
+        slabs, place.own, block, math.add(total, math.sum_steps(terms)), True, place, False, FORM
+    )
 
 
 @triton.jit

@@ -161,10 +161,7 @@ def sum_rows(terms):
 
 
 @triton.jit
-def sum_channels(terms):
-    """(steps, states). Two lanes share a sum, so that a warp's 16 steps occupy all of its lanes."""
-    if terms.shape[2] == 1:
-        return terms.reshape(STEPS, terms.shape[1])
-    else:
-        halves = terms.reshape(STEPS, terms.shape[1], terms.shape[2] // 2, 2).permute(2, 1, 3, 0)
-        return tl.sum(tl.sum(halves, 0), 1).trans()
+def sum_channels(first, second):
+    """(2, states, steps). Two sums at once give each thread of a wide tile one to make."""
+    terms = tl.join(first, second).permute(2, 3, 1, 0)
+    return terms.reshape(terms.shape[1:]) if terms.shape[0] == 1 else tl.sum(terms, 0)

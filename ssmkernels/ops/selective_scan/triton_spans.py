@@ -82,7 +82,7 @@ def selective_summarise(
 def _fetch_block(A, B, chunk, block, place, FORM: tl.constexpr):
     time = tiles.when(chunk, place, FORM)
     return (
-        tiles.load_block(A, 0, block, True, place, True, FORM),
+        tiles.load_block(A, 0, block, True, place, not FORM.adjoint, FORM),
         tiles.fetch_coefficients(B, block, time, place, FORM.B_varies, FORM.time_last.B, FORM),
     )
 

@@ -81,12 +81,11 @@ def when(chunk, place, FORM: tl.constexpr):
 
 
 @triton.jit
-def _address(view, rows, time, ROWS: tl.constexpr, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
+def _address(view, index, rows, time, ROWS: tl.constexpr, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
     """Pointers and mask, flat and in the order of memory. Releases of Triton lay two axes over lanes differently."""
     pointer, row_stride, time_stride = view[0] + time[0] * view[2], view[1], view[2]
     if not FORM.far:
         row_stride, time_stride = row_stride.to(tl.int32), time_stride.to(tl.int32)
-    index = tl.arange(0, ROWS * STEPS)
     if TIME_LAST:
         row, step = index // STEPS, index % STEPS
     else:
@@ -99,9 +98,15 @@ def _address(view, rows, time, ROWS: tl.constexpr, TIME_LAST: tl.constexpr, FORM
 
 
 @triton.jit
+def _token_address(view, time, place, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
+    index = tl.arange(0, FORM.channels * STEPS)
+    return _address(view, index, place.channels, time, FORM.channels, TIME_LAST, FORM)
+
+
+@triton.jit
 def fetch_tokens(view, time, place, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
     """Start loading a chunk of u or its like."""
-    pointers, mask = _address(view, place.channels, time, FORM.channels, TIME_LAST, FORM)
+    pointers, mask = _token_address(view, time, place, TIME_LAST, FORM)
     return tl.load(pointers, mask, other=0.0)
 
 
@@ -126,14 +131,9 @@ def orient(values, TIME_LAST: tl.constexpr):
 
 
 @triton.jit
-def _flatten(values, TIME_LAST: tl.constexpr):
-    return (values.trans() if TIME_LAST else values).reshape(values.numel)
-
-
-@triton.jit
 def store_tokens(view, values, time, place, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
-    pointers, mask = _address(view, place.channels, time, FORM.channels, TIME_LAST, FORM)
-    tl.store(pointers, _flatten(values, TIME_LAST), mask)
+    pointers, mask = _token_address(view, time, place, TIME_LAST, FORM)
+    tl.store(pointers, (values.trans() if TIME_LAST else values).reshape(values.numel), mask)
 
 
 @triton.jit
@@ -249,9 +249,9 @@ def rates(fetched_A):
 
 
 @triton.jit
-def _block_address(view, block, time, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
+def _block_address(view, index, block, time, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
     view = view[0] + block * FORM.states * view[1], view[1], view[2]
-    return _address(view, _count_states(block, FORM), time, FORM.states, TIME_LAST, FORM)
+    return _address(view, index, _count_states(block, FORM), time, FORM.states, TIME_LAST, FORM)
 
 
 @triton.jit
@@ -260,7 +260,7 @@ def fetch_coefficients(
 ):
     """Start loading a block of B or C."""
     if VARIES:
-        pointers, mask = _block_address(view, block, time, TIME_LAST, FORM)
+        pointers, mask = _block_address(view, tl.arange(0, FORM.states * STEPS), block, time, TIME_LAST, FORM)
         return load_number(pointers, mask, view[3], FORM)
     else:
         return load_block(view[0], 0, block, True, place, True, FORM)
@@ -276,9 +276,15 @@ def coefficients(fetched, VARIES: tl.constexpr, TIME_LAST: tl.constexpr):
 
 
 @triton.jit
-def store_coefficients(view, number, block, time, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
-    pointers, mask = _block_address(view, block, time, TIME_LAST, FORM)
-    store_number(pointers, [_flatten(part, TIME_LAST) for part in number], mask, view[3])
+def store_coefficients(
+    view, sums, WHICH: tl.constexpr, block, time, TIME_LAST: tl.constexpr, FORM: tl.constexpr
+):
+    """Store one of the two results of `sum_channels`."""
+    SIZE: tl.constexpr = FORM.states * STEPS
+    index = tl.arange(0, 2 * SIZE)
+    pointers, mask = _block_address(view, index % SIZE, block, time, TIME_LAST, FORM)
+    flat = [(part if TIME_LAST else part.permute(0, 2, 1)).reshape(2 * SIZE) for part in sums]
+    store_number(pointers, flat, mask & (index // SIZE == WHICH), view[3])
 
 
 @triton.jit
