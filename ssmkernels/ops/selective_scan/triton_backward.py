@@ -89,9 +89,9 @@ def selective_backward(
             h = math.walk(a, math.scale(B_block, drive), start)
             y += math.mul(C_block, h)[0]
             g = math.walk_back(a, math.scale(math.conj(C_block), d_sum), carry)
+            d_drive += math.mul(math.conj(B_block), g)[0]
             back = math.mul(math.conj(a), g)
             w = math.mul(math.conj(math.delay(h, math.for_all_steps(start))), back)
-            d_drive += math.mul(math.conj(B_block), g)[0]
             d_step += math.mul(math.conj(rate), w)[0]
             d_rate = math.add(d_rate, math.sum_steps(math.scale(w, marked)))
             carry = math.at_step(back, 0)

@@ -54,7 +54,8 @@ def for_all_steps(a):
 
 @triton.jit
 def sum_steps(a):
-    return [tl.sum(part, 0) for part in a]
+    # A running sum fuses with the products that it adds, which a tree of sums does not.
+    return at_step([tl.cumsum(part, 0) for part in a], STEPS - 1)
 
 
 @triton.jit

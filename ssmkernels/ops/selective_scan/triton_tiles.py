@@ -81,7 +81,7 @@ def when(chunk, place, FORM: tl.constexpr):
 
 
 @triton.jit
-def _address(view, index, rows, time, ROWS: tl.constexpr, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
+def _address(view, index, rows, time, turn, ROWS: tl.constexpr, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
     """Pointers and mask, flat and in the order of memory. Releases of Triton lay two axes over lanes differently."""
     pointer, row_stride, time_stride = view[0] + time[0] * view[2], view[1], view[2]
     if not FORM.far:
@@ -91,8 +91,10 @@ def _address(view, index, rows, time, ROWS: tl.constexpr, TIME_LAST: tl.constexp
     else:
         row, step = index % ROWS, index // ROWS
     if ROWS * STEPS > FORM.rows * FORM.channels:
-        # Strides that seem to change keep the compiler from holding many offsets in registers for good.
-        row_stride, time_stride = tl.where(time[1] > 0, row_stride, 0), tl.where(time[1] > 0, time_stride, 0)
+        # Strides that seem to change each turn keep the compiler from holding every offset in registers
+        # for good. They do change only where everything is masked.
+        live = time[1] > -turn
+        row_stride, time_stride = tl.where(live, row_stride, 0), tl.where(live, time_stride, 0)
     offsets = row * row_stride + step * (-time_stride if FORM.reverse else time_stride)
     return pointer + offsets, (row < rows) & (step < time[1])
 
@@ -100,7 +102,7 @@ def _address(view, index, rows, time, ROWS: tl.constexpr, TIME_LAST: tl.constexp
 @triton.jit
 def _token_address(view, time, place, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
     index = tl.arange(0, FORM.channels * STEPS)
-    return _address(view, index, place.channels, time, FORM.channels, TIME_LAST, FORM)
+    return _address(view, index, place.channels, time, 0, FORM.channels, TIME_LAST, FORM)
 
 
 @triton.jit
@@ -251,7 +253,7 @@ def rates(fetched_A):
 @triton.jit
 def _block_address(view, index, block, time, TIME_LAST: tl.constexpr, FORM: tl.constexpr):
     view = view[0] + block * FORM.states * view[1], view[1], view[2]
-    return _address(view, index, _count_states(block, FORM), time, FORM.states, TIME_LAST, FORM)
+    return _address(view, index, _count_states(block, FORM), time, block, FORM.states, TIME_LAST, FORM)
 
 
 @triton.jit
