@@ -57,13 +57,21 @@ class Compiled:
             "warps": metadata.num_warps,
         }
 
-    def main_loop(self) -> collections.Counter[str]:
-        """How often each opcode stands in the longest loop, or in the whole kernel if it has none."""
+    def main_loop(self, inner_turns: int = 1) -> collections.Counter[str]:
+        """How often each opcode runs in a turn of the longest loop, or in the whole kernel if it has none.
+
+        A loop inside that one counts `inner_turns` times.
+        """
         code = instructions(self.kernel.asm["cubin"])
         jumps = [(int(rest.split()[-1], 16), at) for at, opcode, rest in code if opcode == "BRA"]
         loops = [(start, end) for start, end in jumps if start < end]
         start, end = max(loops, key=lambda loop: loop[1] - loop[0], default=(0, code[-1][0]))
-        return collections.Counter(opcode for at, opcode, _ in code if start <= at <= end and opcode != "NOP")
+        inner = [loop for loop in loops if loop != (start, end)]
+        counts: collections.Counter[str] = collections.Counter()
+        for at, opcode, _ in code:
+            if start <= at <= end and opcode != "NOP":
+                counts[opcode] += inner_turns if any(first <= at <= last for first, last in inner) else 1
+        return counts
 
 
 @contextlib.contextmanager

@@ -23,7 +23,9 @@ def resident_warps(programs: int, resources: Mapping[str, int]) -> float:
 
 
 def inspector(
-    calls: Mapping[str, Call], updates: Callable[[Compiled], float | None]
+    calls: Mapping[str, Call],
+    updates: Callable[[Compiled], float | None],
+    inner_turns: Callable[[Compiled], int] = lambda _: 1,
 ) -> Callable[[int, bool], Iterator[dict[str, Any]]]:
     """`updates` gives a thread's units of work in one turn of a launch's main loop, or None for no counts."""
 
@@ -36,7 +38,7 @@ def inspector(
                 row = {"call": name, "kernel": launch.kernel.name, "programs": launch.programs, **resources}
                 row["resident warps"] = resident_warps(launch.programs, resources)
                 if count and (work := updates(launch)):
-                    loop = launch.main_loop()
+                    loop = launch.main_loop(inner_turns(launch))
                     row["instructions"] = loop.total() / work
                     row["exponentials"], row["shuffles"] = loop["MUFU"] / work, loop["SHFL"] / work
                 fits = row["shared"] <= CONSUMER_SHARED_BYTES and not (call.main and row["spilled"])

@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 import torch
 
+from bench.cases.selective_scan import SHAPES
 from bench.disassembly import Compiled
 from bench.triton_rows import Call, inspector
 from ssmkernels.ops.selective_scan import fused
 from ssmkernels.ops.selective_scan.arguments import make_problem
+from ssmkernels.ops.selective_scan.triton_plan import CHUNK_STEPS
 
 
 def _scan(
@@ -37,11 +39,19 @@ def _scan(
     return call
 
 
-def _updates(launch: Compiled) -> float | None:
-    """One turn of the longest loop is one chunk. The loop over blocks of states stands in it once."""
-    return None
+def _updates(launch: Compiled) -> int | None:
+    """A thread's state updates in one chunk. A call's count is the sum over the launches of a pass."""
+    if launch.kernel.name in ("selective_single_step", "selective_chain_spans"):
+        return None
+    form = launch.arguments["FORM"]
+    return CHUNK_STEPS * form.depth * form.blocks
 
 
-CALLS = {"(8, 2048, 2048, 16)": Call(_scan((8, 2048, 2048, 16)), main=False)}
+CALLS = {
+    **{f"{shape} bfloat16": Call(_scan(shape)) for shape in (*SHAPES, (10272, 1, 256, 256))},
+    f"{SHAPES[0]} bfloat16, channel-last": Call(_scan(SHAPES[0], time_last=False)),
+    f"{SHAPES[0]} float32": Call(_scan(SHAPES[0], torch.float32)),
+    "every option, float16": Call(_scan((2, 9000, 5, 19), torch.float16, False, rare=True), main=False),
+}
 
-inspect = inspector(CALLS, _updates)
+inspect = inspector(CALLS, _updates, lambda launch: launch.arguments["FORM"].blocks)

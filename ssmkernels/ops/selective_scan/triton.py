@@ -121,19 +121,13 @@ def _add_up(partial: Tensor, gradient: Tensor, groups: int) -> None:
 
 
 def _plan_for(problem: Problem, tokens: list[Tensor], coefficients: list[Tensor], adjoint: bool) -> _Plan:
+    options = varies(problem.B), varies(problem.C), problem.z is not None, problem.softplus, problem.reverse
     return make_plan(
         (problem.u.device, *[tensor.dtype for tensor in tokens + coefficients]),
         problem.u.shape,
         problem.A.shape,
         count_groups(problem),
-        (
-            varies(problem.B),
-            varies(problem.C),
-            problem.z is not None,
-            problem.softplus,
-            problem.reverse,
-            adjoint,
-        ),
+        (*options, adjoint),
         tuple([tensor.stride() for tensor in tokens]),
         tuple([(*tensor.stride(), 0)[:5] if varies(tensor) else _CONSTANT for tensor in coefficients]),
     )
@@ -172,11 +166,8 @@ def make_plan(
         return triton_plan.Form(groups, width, state, parts, *options, time_last, far, *tiling, *sizes)
 
     form = form_for(not adjoint)
-    programs, warps, chunks = (
-        batch * groups * form.tiles,
-        form.rows * form.channels // 32,
-        cdiv(length, CHECKPOINT_STEPS),
-    )
+    programs, chunks = batch * groups * form.tiles, cdiv(length, CHECKPOINT_STEPS)
+    warps = form.rows * form.channels // 32
     span_chunks = max(1, cdiv(chunks, triton_plan.count_spans(programs * warps, chunks) if state else 1))
     spans = max(1, cdiv(chunks, span_chunks))
     programs, sizes = programs * spans, (length, spans, span_chunks)
@@ -189,15 +180,9 @@ def make_plan(
     else:
         summarised = *tokens[0], *tokens[1], *tokens[2], *coefficients[0]
         summary = dataclasses.replace(form, gated=False)
+    scan = selective_backward if adjoint else selective_forward
     return _Plan(
-        Launch(
-            selective_backward if adjoint else selective_forward,
-            programs,
-            *sizes,
-            *strides,
-            form,
-            num_warps=warps,
-        ),
+        Launch(scan, programs, *sizes, *strides, form, num_warps=warps),
         Launch(selective_summarise, programs, *sizes, *summarised, summary, num_warps=warps),
         Launch(selective_chain_spans, batch * cdiv(channels * state, CHAIN_NUMBERS), spans, form),
         spans,

@@ -4,13 +4,15 @@ import triton
 import triton.language as tl
 
 from ssmkernels.ops.selective_scan import triton_math as math
+from ssmkernels.ops.selective_scan import triton_slabs as slabs
 from ssmkernels.ops.selective_scan import triton_tiles as tiles
 from ssmkernels.ops.selective_scan.triton_forward import fetch_block, open_block
 from ssmkernels.ops.selective_scan.triton_math import LN_2, STEPS
+from ssmkernels.ops.selective_scan.triton_place import following, kernel, locate, when
 from ssmkernels.ops.triton_activations import silu
 
 
-@tiles.kernel
+@kernel
 def selective_backward(
     u, delta, z, A, B, C, D, delta_bias, seq_idx, initial_state, checkpoints, d_out, d_last_state, carries,
     d_u, d_delta, d_z, d_A, d_B, d_C, d_D, d_delta_bias, d_initial_state,
@@ -34,7 +36,7 @@ def selective_backward(
     and walks back with h and a in registers. What is summed over programs is left as partial sums: for each
     tile of channels if it varies in time, and else for each batch row and span.
     """
-    place = tiles.locate(length, spans, span_chunks, FORM)
+    place = locate(length, spans, span_chunks, FORM)
     tokens = (
         tiles.token_view(u, u_batch, u_channel, u_time, place),
         tiles.token_view(delta, delta_batch, delta_channel, delta_time, place),
@@ -50,7 +52,7 @@ def selective_backward(
     d_B = tiles.coefficient_view(d_B, d_B_batch, d_B_tile, d_B_state, d_B_time, d_B_part, tile, place)
     d_C = tiles.coefficient_view(d_C, d_C_batch, d_C_tile, d_C_state, d_C_time, d_C_part, tile, place)
     bias = tiles.load_channels(delta_bias, place, FORM)
-    carry = tiles.enter_span(d_last_state, carries, place, FORM)
+    carry = slabs.enter_span(d_last_state, carries, place, FORM)
 
     # Where few channels share B and C, the next block's need too many registers to wait for long.
     EARLY: tl.constexpr = FORM.channels >= STEPS
@@ -61,7 +63,7 @@ def selective_backward(
     next_block = tiles.arrive(fetch_block(A, B, C, chunk, block, place, FORM))
     next_start = _fetch_start(initial_state, checkpoints, chunk, block, place, FORM)
     while chunk >= place.first:
-        time = tiles.when(chunk, place, FORM)
+        time = when(chunk, place, FORM)
         inputs, d_y = (
             tiles.orient(next_tokens[0][0], FORM.time_last.u),
             tiles.orient(next_tokens[3][0], FORM.time_last.d_out),
@@ -76,13 +78,13 @@ def selective_backward(
         d_drive, d_step = y, y
         block = 0
         while block < FORM.blocks:
-            ahead = tiles.following(chunk, block, -1, FORM)
+            ahead = following(chunk, block, -1, FORM)
             if EARLY:
                 fetched_block = fetch_block(A, B, C, ahead[0], ahead[1], place, FORM)
             start = next_start
             next_start = _fetch_start(initial_state, checkpoints, ahead[0], ahead[1], place, FORM)
-            carry = tiles.resume(carries, carry, block, place, FORM)
-            d_rate = tiles.load_block(d_A, place.own, block, chunk < place.end - 1, place, False, FORM)
+            carry = slabs.resume(carries, carry, block, place, FORM)
+            d_rate = slabs.load_block(d_A, place.own, block, chunk < place.end - 1, place, False, FORM)
             rate, B_block, C_block = open_block(next_block, FORM)
 
             a = math.decays(marked, rate, seq_idx is not None)
@@ -96,8 +98,8 @@ def selective_backward(
             d_rate = math.add(d_rate, math.sum_steps(math.scale(w, marked)))
             carry = math.at_step(back, 0)
 
-            tiles.store_block(d_A, place.own, block, d_rate, True, place, False, FORM)
-            tiles.suspend(carries, carry, block, place, FORM)
+            slabs.store_block(d_A, place.own, block, d_rate, True, place, False, FORM)
+            slabs.suspend(carries, carry, block, place, FORM)
             if not EARLY:
                 fetched_block = fetch_block(A, B, C, ahead[0], ahead[1], place, FORM)
             terms = math.scale(g, drive), math.scale(math.conj(h), d_sum)
@@ -126,7 +128,7 @@ def selective_backward(
         next_tokens = tiles.arrive(fetched_tokens)
         chunk -= 1
 
-    tiles.leave_span(d_initial_state, carries, carry, place.span == 0, place, FORM)
+    slabs.leave_span(d_initial_state, carries, carry, place.span == 0, place, FORM)
     _store_channel_sums(d_D, d_skip, place, FORM)
     _store_channel_sums(d_delta_bias, d_bias, place, FORM)
 
@@ -134,21 +136,21 @@ def selective_backward(
 @triton.jit
 def _fetch_chunk(tokens, d_out, seq_idx, chunk, place, FORM: tl.constexpr):
     fetched = tiles.fetch_chunk(tokens, seq_idx, chunk, place, FORM)
-    d_y = tiles.fetch_tokens(d_out, tiles.when(chunk, place, FORM), place, FORM.time_last.d_out, FORM)
+    d_y = tiles.fetch_tokens(d_out, when(chunk, place, FORM), place, FORM.time_last.d_out, FORM)
     return fetched[0], fetched[1], fetched[2], (d_y,)
 
 
 @triton.jit
 def _fetch_start(initial_state, checkpoints, chunk, block, place, FORM: tl.constexpr):
     """Start loading the state before a chunk."""
-    pointers, mask = tiles.slab_address(
-        checkpoints, tiles.checkpoint_slab(chunk, place), block, place, False, FORM
+    pointers, mask = slabs.address(
+        checkpoints, slabs.checkpoint_slab(chunk, place), block, place, False, FORM
     )
     if initial_state is None:
-        return tiles.load_number(pointers, mask & (chunk > 0), 1, FORM)
+        return slabs.load_number(pointers, mask & (chunk > 0), 1, FORM)
     else:
-        initial = tiles.slab_address(initial_state, place.batch, block, place, True, FORM)[0]
-        return tiles.load_number(tl.where(chunk > 0, pointers, initial), mask, 1, FORM)
+        initial = slabs.address(initial_state, place.batch, block, place, True, FORM)[0]
+        return slabs.load_number(tl.where(chunk > 0, pointers, initial), mask, 1, FORM)
 
 
 @triton.jit
@@ -167,10 +169,10 @@ def _store_coefficient_sums(d_B, d_C, B_terms, C_terms, chunk, block, time, plac
 
 
 @triton.jit
-def _add_to_slab(slabs, terms, chunk, block, place, FORM: tl.constexpr):
-    total = tiles.load_block(slabs, place.own, block, chunk < place.end - 1, place, False, FORM)
-    tiles.store_block(
-        slabs, place.own, block, math.add(total, math.sum_steps(terms)), True, place, False, FORM
+def _add_to_slab(sums, terms, chunk, block, place, FORM: tl.constexpr):
+    total = slabs.load_block(sums, place.own, block, chunk < place.end - 1, place, False, FORM)
+    slabs.store_block(
+        sums, place.own, block, math.add(total, math.sum_steps(terms)), True, place, False, FORM
     )
 
 

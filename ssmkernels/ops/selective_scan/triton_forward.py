@@ -4,12 +4,14 @@ import triton
 import triton.language as tl
 
 from ssmkernels.ops.selective_scan import triton_math as math
+from ssmkernels.ops.selective_scan import triton_slabs as slabs
 from ssmkernels.ops.selective_scan import triton_tiles as tiles
 from ssmkernels.ops.selective_scan.triton_math import STEPS
+from ssmkernels.ops.selective_scan.triton_place import following, kernel, locate, when
 from ssmkernels.ops.triton_activations import silu
 
 
-@tiles.kernel
+@kernel
 def selective_forward(
     u, delta, z, A, B, C, D, delta_bias, seq_idx, initial_state, carries, out, last_state, checkpoints,
     length: tl.int64, spans: tl.int32, span_chunks: tl.int32,
@@ -26,7 +28,7 @@ def selective_forward(
     A thread owns a chunk's steps of `FORM.depth` states of one channel at a time. The work for each token is
     shared among all threads. The next chunk and the next block are loaded meanwhile.
     """
-    place = tiles.locate(length, spans, span_chunks, FORM)
+    place = locate(length, spans, span_chunks, FORM)
     tokens = (
         tiles.token_view(u, u_batch, u_channel, u_time, place),
         tiles.token_view(delta, delta_batch, delta_channel, delta_time, place),
@@ -36,32 +38,32 @@ def selective_forward(
     B = tiles.coefficient_view(B, B_batch, B_group, B_state, B_time, B_part, place.group, place)
     C = tiles.coefficient_view(C, C_batch, C_group, C_state, C_time, C_part, place.group, place)
     skip, bias = tiles.load_channels(D, place, FORM), tiles.load_channels(delta_bias, place, FORM)
-    state = tiles.enter_span(initial_state, carries, place, FORM)
+    state = slabs.enter_span(initial_state, carries, place, FORM)
 
     chunk = place.first
     next_tokens = tiles.arrive(tiles.fetch_chunk(tokens, seq_idx, chunk, place, FORM))
     next_block = tiles.arrive(fetch_block(A, B, C, chunk, tl.cast(0, tl.int32), place, FORM))
     while chunk < place.end:
-        time = tiles.when(chunk, place, FORM)
+        time = when(chunk, place, FORM)
         inputs, gates = tiles.orient(next_tokens[0][0], FORM.time_last.u), next_tokens[2]
         sizes = tiles.step_sizes(next_tokens[1], bias, time, FORM)
         fetched_tokens = tiles.fetch_chunk(tokens, seq_idx, chunk + 1, place, FORM)
         drive = (sizes[0] * inputs)[:, None, :]
-        slab, goes_on = tiles.checkpoint_slab(chunk + 1, place), chunk + 1 < tl.cdiv(length, STEPS)
+        slab, goes_on = slabs.checkpoint_slab(chunk + 1, place), chunk + 1 < tl.cdiv(length, STEPS)
 
         y = math.zero_sums(FORM.rows, FORM.channels)
         block = 0
         while block < FORM.blocks:
-            state = tiles.resume(carries, state, block, place, FORM)
+            state = slabs.resume(carries, state, block, place, FORM)
             rate, B_block, C_block = open_block(next_block, FORM)
-            ahead = tiles.following(chunk, block, 1, FORM)
+            ahead = following(chunk, block, 1, FORM)
             fetched_block = fetch_block(A, B, C, ahead[0], ahead[1], place, FORM)
             h = math.walk(math.decays(sizes[2], rate, seq_idx is not None), math.scale(B_block, drive), state)
             y = math.add_over_depth(y, math.mul(C_block, h)[0])
             state = math.at_step(h, STEPS - 1)
-            tiles.suspend(carries, state, block, place, FORM)
+            slabs.suspend(carries, state, block, place, FORM)
             if checkpoints is not None:
-                tiles.store_block(checkpoints, slab, block, state, goes_on, place, False, FORM)
+                slabs.store_block(checkpoints, slab, block, state, goes_on, place, False, FORM)
             next_block = tiles.arrive(fetched_block)
             block += 1
         tl.debug_barrier()  # Nothing promises that a carry is read by the thread that wrote it.
@@ -74,14 +76,14 @@ def selective_forward(
         tiles.store_tokens(out, result, time, place, FORM.time_last.z, FORM)
         next_tokens = tiles.arrive(fetched_tokens)
         chunk += 1
-    tiles.leave_span(last_state, carries, state, place.span == spans - 1, place, FORM)
+    slabs.leave_span(last_state, carries, state, place.span == spans - 1, place, FORM)
 
 
 @triton.jit
 def fetch_block(A, B, C, chunk, block, place, FORM: tl.constexpr):
-    time = tiles.when(chunk, place, FORM)
+    time = when(chunk, place, FORM)
     return (
-        tiles.load_block(A, 0, block, True, place, not FORM.adjoint, FORM),
+        slabs.load_block(A, 0, block, True, place, not FORM.adjoint, FORM),
         tiles.fetch_coefficients(B, block, time, place, FORM.B_varies, FORM.time_last.B, FORM),
         tiles.fetch_coefficients(C, block, time, place, FORM.C_varies, FORM.time_last.C, FORM),
     )

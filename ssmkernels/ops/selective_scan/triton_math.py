@@ -54,8 +54,7 @@ def for_all_steps(a):
 
 @triton.jit
 def sum_steps(a):
-    # A running sum fuses with the products that it adds, which a tree of sums does not.
-    return at_step([tl.cumsum(part, 0) for part in a], STEPS - 1)
+    return [tl.sum(part, 0) for part in a]
 
 
 @triton.jit
@@ -152,8 +151,8 @@ def add_over_depth(total, terms):
     return total + terms
 
 
-# These two move the summed axis to the front, so that one trip through shared memory brings a sum's terms
-# into one thread. A sum across lanes would take up to five shuffles for each term.
+# The sums below move the summed axis to the front, so that one trip through shared memory brings a sum's
+# terms into one thread. A sum across lanes would take up to five shuffles for each term.
 
 
 @triton.jit

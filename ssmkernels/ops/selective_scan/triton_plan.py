@@ -19,10 +19,6 @@ class Tiling(NamedTuple):
     rows: int
     depth: int = 1
 
-    @property
-    def warps(self) -> int:
-        return self.channels * self.rows // 32
-
 
 def choose_tiling(width: int, state: int, lean: bool) -> Tiling:
     """The tile for groups of `width` channels. `lean` says that the pass has registers to spare.

@@ -4,15 +4,17 @@ import triton
 import triton.language as tl
 
 from ssmkernels.ops.selective_scan import triton_math as math
+from ssmkernels.ops.selective_scan import triton_slabs as slabs
 from ssmkernels.ops.selective_scan import triton_tiles as tiles
 from ssmkernels.ops.selective_scan.triton_math import STEPS
+from ssmkernels.ops.selective_scan.triton_place import following, kernel, locate, when
 from ssmkernels.ops.triton_activations import silu
 
 CHAIN_NUMBERS = 128
 _NUMBERS = tl.constexpr(CHAIN_NUMBERS)
 
 
-@tiles.kernel
+@kernel
 def selective_summarise(
     u, delta, z, A, B, delta_bias, seq_idx, carries, span_decays,
     length: tl.int64, spans: tl.int32, span_chunks: tl.int32,
@@ -27,7 +29,7 @@ def selective_summarise(
     With `FORM.adjoint`, `u` is the output's gradient, `B` is C, and the map takes the backward pass's carry
     across the span: v = Σ (a[0]···a[t]·C[t])*·dy[t]. Threads own what they do in `selective_forward`.
     """
-    place = tiles.locate(length, spans, span_chunks, FORM)
+    place = locate(length, spans, span_chunks, FORM)
     tokens = (
         tiles.token_view(u, u_batch, u_channel, u_time, place),
         tiles.token_view(delta, delta_batch, delta_channel, delta_time, place),
@@ -42,7 +44,7 @@ def selective_summarise(
     next_block = tiles.arrive(_fetch_block(A, B, chunk, tl.cast(0, tl.int32), place, FORM))
     while chunk < place.end:
         weight = tiles.orient(next_tokens[0][0], FORM.time_last.u)
-        sizes = tiles.step_sizes(next_tokens[1], bias, tiles.when(chunk, place, FORM), FORM)
+        sizes = tiles.step_sizes(next_tokens[1], bias, when(chunk, place, FORM), FORM)
         weight *= FORM.parts if FORM.adjoint else sizes[0]
         if FORM.gated:
             weight *= silu(tiles.orient(next_tokens[2][0], FORM.time_last.z))[0]
@@ -51,11 +53,11 @@ def selective_summarise(
 
         block = 0
         while block < FORM.blocks:
-            v = tiles.load_block(carries, place.own, block, begun, place, False, FORM)
-            earlier = tiles.load_block(span_decays, place.own, block, begun, place, False, FORM)
+            v = slabs.load_block(carries, place.own, block, begun, place, False, FORM)
+            earlier = slabs.load_block(span_decays, place.own, block, begun, place, False, FORM)
             a = math.decays(sizes[2], tiles.rates(next_block[0]), seq_idx is not None)
             terms = math.scale(tiles.coefficients(next_block[1], FORM.B_varies, FORM.time_last.B), weights)
-            ahead = tiles.following(chunk, block, 1, FORM)
+            ahead = following(chunk, block, 1, FORM)
             fetched_block = _fetch_block(A, B, ahead[0], ahead[1], place, FORM)
 
             earlier = math.where(begun, earlier, (1.0, 0.0))
@@ -67,8 +69,8 @@ def selective_summarise(
                 products, h = math.compose(a, terms)
                 decay = math.at_step(products, STEPS - 1)
                 v = math.mul_add(decay, v, math.at_step(h, STEPS - 1))
-            tiles.store_block(carries, place.own, block, v, True, place, False, FORM)
-            tiles.store_block(
+            slabs.store_block(carries, place.own, block, v, True, place, False, FORM)
+            slabs.store_block(
                 span_decays, place.own, block, math.mul(earlier, decay), True, place, False, FORM
             )
             next_block = tiles.arrive(fetched_block)
@@ -80,14 +82,14 @@ def selective_summarise(
 
 @triton.jit
 def _fetch_block(A, B, chunk, block, place, FORM: tl.constexpr):
-    time = tiles.when(chunk, place, FORM)
+    time = when(chunk, place, FORM)
     return (
-        tiles.load_block(A, 0, block, True, place, not FORM.adjoint, FORM),
+        slabs.load_block(A, 0, block, True, place, not FORM.adjoint, FORM),
         tiles.fetch_coefficients(B, block, time, place, FORM.B_varies, FORM.time_last.B, FORM),
     )
 
 
-@tiles.kernel
+@kernel
 def selective_chain_spans(carries, span_decays, initial, spans: tl.int32, FORM: tl.constexpr):
     """Replace each span's v by the state that enters the span. A thread owns one state of one channel."""
     GROUP: tl.constexpr = FORM.state * FORM.width
@@ -97,17 +99,17 @@ def selective_chain_spans(carries, span_decays, initial, spans: tl.int32, FORM: 
     batch, index = program // PROGRAMS, program % PROGRAMS * _NUMBERS + tl.arange(0, _NUMBERS)
     live = index < SLAB
     if initial is None:
-        state = tiles.load_number(carries + index, index < 0, 1, FORM)
+        state = slabs.load_number(carries + index, index < 0, 1, FORM)
     else:
         callers = index // GROUP * GROUP + index % FORM.width * FORM.state + index % GROUP // FORM.width
-        state = tiles.load_number(initial + (batch * SLAB + callers) * FORM.parts, live, 1, FORM)
+        state = slabs.load_number(initial + (batch * SLAB + callers) * FORM.parts, live, 1, FORM)
     for position in range(spans):
         span = spans - 1 - position if FORM.adjoint else position
         at = ((batch * spans + span) * SLAB + index) * FORM.parts
         needed = live & (position < spans - 1)
         decay, v = (
-            tiles.load_number(span_decays + at, needed, 1, FORM),
-            tiles.load_number(carries + at, needed, 1, FORM),
+            slabs.load_number(span_decays + at, needed, 1, FORM),
+            slabs.load_number(carries + at, needed, 1, FORM),
         )
-        tiles.store_number(carries + at, state, live, 1)
+        slabs.store_number(carries + at, state, live, 1)
         state = math.mul_add(decay, state, v)
