@@ -93,7 +93,13 @@ def selective_backward(
             g = math.walk_back(a, math.scale(math.conj(C_block), d_sum), carry)
             d_drive += math.mul(math.conj(B_block), g)[0]
             back = math.mul(math.conj(a), g)
-            w = math.mul(math.conj(math.delay(h, math.for_all_steps(start))), back)
+            before = math.conj(math.delay(h, math.for_all_steps(start)))
+            # The same product. The registers are all but full, and each order fits them in its layout.
+            w = (
+                math.mul(before, back)
+                if FORM.time_last.delta
+                else math.mul(math.mul(math.conj(a), before), g)
+            )
             d_step += math.mul(math.conj(rate), w)[0]
             d_rate = math.add(d_rate, math.sum_steps(math.scale(w, marked)))
             carry = math.at_step(back, 0)
@@ -157,13 +163,13 @@ def _fetch_start(initial_state, checkpoints, chunk, block, place, FORM: tl.const
 def _store_coefficient_sums(d_B, d_C, B_terms, C_terms, chunk, block, time, place, FORM: tl.constexpr):
     sums = ()
     for part in tl.static_range(len(B_terms)):
-        sums += (math.sum_channels(B_terms[part], C_terms[part]),)
+        sums += (math.sum_channels(C_terms[part], B_terms[part]),)
     if FORM.B_varies:
-        tiles.store_coefficients(d_B, sums, 0, block, time, FORM.time_last.d_B, FORM)
+        tiles.store_coefficients(d_B, sums, 1, block, time, FORM.time_last.d_B, FORM)
     else:
         _add_to_slab(d_B[0], B_terms, chunk, block, place, FORM)
     if FORM.C_varies:
-        tiles.store_coefficients(d_C, sums, 1, block, time, FORM.time_last.d_C, FORM)
+        tiles.store_coefficients(d_C, sums, 0, block, time, FORM.time_last.d_C, FORM)
     else:
         _add_to_slab(d_C[0], C_terms, chunk, block, place, FORM)
 
