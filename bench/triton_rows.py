@@ -7,6 +7,9 @@ from bench.disassembly import Compiled, compile_only
 
 CONSUMER_SHARED_BYTES = 99 * 1024
 _H100_MULTIPROCESSORS, _H100_SHARED_BYTES = 132, 228 * 1024
+# The assembler schedules this kernel up to the last register and then often overshoots by a few, however many
+# it is spared. It may spill that many bytes, provided that its inner loop touches none of them.
+_OVERSHOOT_BYTES = {"selective_backward": 48}
 
 
 class Call(NamedTuple):
@@ -20,6 +23,13 @@ def resident_warps(programs: int, resources: Mapping[str, int]) -> float:
     by_registers = 65536 // (32 * -(-resources["registers"] // 8) * 8) // warps
     by_shared = _H100_SHARED_BYTES // (resources["shared"] + 1024)
     return min(by_registers, by_shared, 64 // warps, 32, programs / _H100_MULTIPROCESSORS) * warps
+
+
+def _spills(launch: Compiled, spilled: int) -> bool:
+    if not spilled or spilled > _OVERSHOOT_BYTES.get(launch.kernel.name, 0):
+        return spilled > 0
+    inner = launch.main_loop(2) - launch.main_loop(1)
+    return not inner or inner["LDL"] + inner["STL"] > 0
 
 
 def inspector(
@@ -41,7 +51,8 @@ def inspector(
                     loop = launch.main_loop(inner_turns(launch))
                     row["instructions"] = loop.total() / work
                     row["exponentials"], row["shuffles"] = loop["MUFU"] / work, loop["SHFL"] / work
-                fits = row["shared"] <= CONSUMER_SHARED_BYTES and not (call.main and row["spilled"])
+                spills = call.main and _spills(launch, row["spilled"])
+                fits = row["shared"] <= CONSUMER_SHARED_BYTES and not spills
                 yield row | {"verdict": "ok" if fits else "FAILS"}
 
     return inspect

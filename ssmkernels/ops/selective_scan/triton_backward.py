@@ -54,7 +54,7 @@ def selective_backward(
     bias = tiles.load_channels(delta_bias, place, FORM)
     carry = slabs.enter_span(d_last_state, carries, place, FORM)
 
-    # Where few channels share B and C, the next block's need too many registers to wait for long.
+    # Where few channels share B and C, the next block of them fills too many registers to wait long.
     EARLY: tl.constexpr = FORM.channels >= STEPS
     d_skip = tl.zeros((STEPS, tl.constexpr(FORM.channels)), tl.float32)
     d_bias = d_skip
@@ -64,10 +64,8 @@ def selective_backward(
     next_start = _fetch_start(initial_state, checkpoints, chunk, block, place, FORM)
     while chunk >= place.first:
         time = when(chunk, place, FORM)
-        inputs, d_y = (
-            tiles.orient(next_tokens[0][0], FORM.time_last.u),
-            tiles.orient(next_tokens[3][0], FORM.time_last.d_out),
-        )
+        inputs = tiles.orient(next_tokens[0][0], FORM.time_last.u)
+        d_y = tiles.orient(next_tokens[3][0], FORM.time_last.d_out)
         step, slope, marked = tiles.step_sizes(next_tokens[1], bias, time, FORM)
         if FORM.gated:
             gate, gate_slope = silu(tiles.orient(next_tokens[2][0], FORM.time_last.z))
@@ -93,13 +91,7 @@ def selective_backward(
             g = math.walk_back(a, math.scale(math.conj(C_block), d_sum), carry)
             d_drive += math.mul(math.conj(B_block), g)[0]
             back = math.mul(math.conj(a), g)
-            before = math.conj(math.delay(h, math.for_all_steps(start)))
-            # The same product. The registers are all but full, and each order fits them in its layout.
-            w = (
-                math.mul(before, back)
-                if FORM.time_last.delta
-                else math.mul(math.mul(math.conj(a), before), g)
-            )
+            w = math.mul(math.conj(math.delay(h, math.for_all_steps(start))), back)
             d_step += math.mul(math.conj(rate), w)[0]
             d_rate = math.add(d_rate, math.sum_steps(math.scale(w, marked)))
             carry = math.at_step(back, 0)
@@ -149,9 +141,8 @@ def _fetch_chunk(tokens, d_out, seq_idx, chunk, place, FORM: tl.constexpr):
 @triton.jit
 def _fetch_start(initial_state, checkpoints, chunk, block, place, FORM: tl.constexpr):
     """Start loading the state before a chunk."""
-    pointers, mask = slabs.address(
-        checkpoints, slabs.checkpoint_slab(chunk, place), block, place, False, FORM
-    )
+    slab = slabs.checkpoint_slab(chunk, place)
+    pointers, mask = slabs.address(checkpoints, slab, block, place, False, FORM)
     if initial_state is None:
         return slabs.load_number(pointers, mask & (chunk > 0), 1, FORM)
     else:
@@ -177,9 +168,8 @@ def _store_coefficient_sums(d_B, d_C, B_terms, C_terms, chunk, block, time, plac
 @triton.jit
 def _add_to_slab(sums, terms, chunk, block, place, FORM: tl.constexpr):
     total = slabs.load_block(sums, place.own, block, chunk < place.end - 1, place, False, FORM)
-    slabs.store_block(
-        sums, place.own, block, math.add(total, math.sum_steps(terms)), True, place, False, FORM
-    )
+    total = math.add(total, math.sum_steps(terms))
+    slabs.store_block(sums, place.own, block, total, True, place, False, FORM)
 
 
 @triton.jit
