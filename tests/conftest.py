@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 
 import pytest
 import torch
@@ -23,11 +24,13 @@ from tests.contract.backends import BACKENDS, CPU, CUDA, REFERENCE  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
-    """Only the selective scan has a CUDA kernel, so the tests of everything else leave that back end out."""
+    """For all but the selective scan the CUDA back end is Triton, so tests without the scan leave it out."""
+    # Without a GPU, a Mamba layer's convolution runs in Triton's slow interpreter.
+    layers = "mamba.*test_every_back_end" if CUDA.emulated else "mamba"
 
     def is_wanted(item):
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        return "selective_scan" in item.nodeid or not any(value is CUDA for value in parameters)
+        return re.search(f"selective_scan|{layers}", item.nodeid) or all(v is not CUDA for v in parameters)
 
     items[:] = filter(is_wanted, items)
 

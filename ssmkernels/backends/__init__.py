@@ -31,7 +31,7 @@ _complaints: set[str] = set()
 def backend(name: str) -> Iterator[None]:
     """Run every op on the back end `name`, in all threads. A call that it cannot serve raises.
 
-    `name` is "reference", "cpu", "triton" or "cuda".
+    `name` is "reference", "cpu", "triton" or "cuda". Under "cuda", an op with no CUDA kernel runs on Triton.
     """
     global _forced
     if name not in BACKENDS:
@@ -66,6 +66,8 @@ def choose(op: str, tensor: torch.Tensor) -> str:
 
 def _choose(op: str, device: torch.device, dtype: torch.dtype, forced: str | None) -> str:
     if forced is not None:
+        if forced == "cuda" and forced not in FUSED_BACKENDS_OF[op]:
+            forced = "triton"
         require(op, forced, device, dtype)
         return forced
     key = (op, device, dtype)

@@ -27,6 +27,8 @@ def obstacle(device: torch.device) -> str | None:
     """Why this back end cannot serve `device`, or None if it can."""
     if device.type != "cuda":
         return "it takes CUDA tensors only"
+    if torch.version.hip:
+        return "it needs an NVIDIA card"
     if library_path() is None:
         return f"ssmkernels was installed without nvcc; put CUDA 12 or later on PATH, and {_REINSTALL}"
     major, minor = torch.cuda.get_device_capability(device)

@@ -106,7 +106,6 @@ def test_an_unknown_name_is_refused():
 @pytest.mark.parametrize(
     ("name", "dtype", "reason"),
     [
-        ("cuda", torch.float32, "s5_scan has no cuda kernel"),
         ("cpu", torch.float64, "does not take torch.float64"),
         ("triton", torch.float32, "CUDA tensors only"),
     ],

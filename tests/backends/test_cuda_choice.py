@@ -1,6 +1,7 @@
 """When the CUDA library serves a card, and what is said when it cannot."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -39,6 +40,25 @@ def test_cuda_comes_first_for_the_ops_that_it_has(monkeypatch):
     probe_answers(monkeypatch, None)
     assert choice() == ("cuda", None)
     assert choice("s5_scan") == ("triton", None)
+
+
+def test_forcing_cuda_leaves_the_other_ops_to_triton(monkeypatch):
+    probe_answers(monkeypatch, None)
+    tensor = SimpleNamespace(device=CARD, dtype=torch.bfloat16)
+    with backends.backend("cuda"):
+        assert backends.choose("selective_scan_fn", tensor) == "cuda"
+        assert backends.choose("causal_conv1d_fn", tensor) == "triton"
+        monkeypatch.setattr(cuda, "library_path", lambda: None)
+        with pytest.raises(RuntimeError, match=r"the cuda back end cannot run selective_scan_fn .*nvcc"):
+            backends.choose("selective_scan_fn", tensor)
+
+
+def test_an_amd_card_never_reaches_the_library(monkeypatch):
+    """torch calls it "cuda" too, and the library would hand its pointers to any NVIDIA card beside it."""
+    probe_answers(monkeypatch, None)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert choice() == ("triton", None)
+    assert "NVIDIA" in reason()
 
 
 def test_an_install_without_nvcc_uses_triton_in_silence(monkeypatch):
