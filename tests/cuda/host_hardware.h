@@ -60,7 +60,13 @@ inline const float* offer(float value) {
   return set + threadIdx.x / kWarpSize * kWarpSize;
 }
 
-inline float flush_to_zero(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0.0f * x : x; }
+// The float nearest to zero within `units` in the last place of `exact`. Subnormal results become zero.
+inline float approximate(double exact, int units) {
+  float result = exact;
+  if (!std::isnormal(result)) return std::isfinite(result) ? 0.0f * result : result;
+  for (int i = std::abs(result) < std::abs(exact); i < units; ++i) result = std::nextafter(result, 0.0f);
+  return result;
+}
 
 template <class To, class From>
 To same_bits(From from) {
@@ -98,8 +104,9 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 
 namespace ssm {
 
-inline float exp2(float x) { return host::flush_to_zero(std::exp2(x)); }
-inline float reciprocal(float x) { return host::flush_to_zero(1.0f / x); }
+// PTX allows these two errors of 2 and 1 units in the last place. Here they add up from step to step.
+inline float exp2(float x) { return x == 0 ? 1 : host::approximate(std::exp2(double{x}), 2); }
+inline float reciprocal(float x) { return x == 1 ? 1 : host::approximate(1.0 / x, 1); }
 inline float from_float16(uint16_t bits) { return host::same_bits<_Float16>(bits); }
 inline uint32_t to_float16_pair(float low, float high) {
   return host::to_float16(low) | host::to_float16(high) << 16;
