@@ -7,11 +7,12 @@ namespace ssm {
 
 constexpr int kGranuleBytes = 16;  // what one asynchronous copy moves
 
-// What a kernel may assume of all its tensors, from the most to the least. Each saves registers and
-// instructions.
+// What a kernel may assume of all its tensors, which saves registers and instructions. Time runs forward in
+// all but the last.
 enum class Layout {
-  kAligned,   // as the next, and strips are whole and start on granules
-  kTimeLast,  // time runs forward with a stride of 1
+  kAligned,      // as the next, and strips are whole and start on granules
+  kTimeLast,     // time has a stride of 1
+  kChannelLast,  // rows have a stride of 1, and fill whole granules
   kAny,
 };
 
@@ -50,23 +51,25 @@ struct alignas(kGranuleBytes) RawPatch {
 // reads as zero.
 //
 // Lines are copied as the aligned granules that hold them. Their pitch in shared memory is congruent to their
-// stride modulo a granule, so that an element's place is linear in its row and step however they are aligned.
+// stride modulo a granule, so that the elements of a strip are evenly spaced however they are aligned.
 template <class Element, Layout kLayout>
 class PatchReader {
  public:
   SSM_INLINE PatchReader(const Rows& rows, RawPatch<Element>& buffer) : buffer_(buffer) {
-    const bool along_time = kTimeLast || rows.time_stride == 1;
+    const bool along_time = kTimeLast || (kAny && rows.time_stride == 1);
     const int line = lane_index() / 2, half = lane_index() % 2;
     const int64_t line_stride = (along_time ? rows.row_stride : rows.time_stride) * kSize;
     const int64_t origin = address_of(rows.data) + rows.offset * kSize;
-    // Aligned strips of 16 bytes are read without bank conflicts only if nothing lies between them.
-    const int pitch = kLineBytes + (kAligned && kSize == 2 ? 0 : kGranuleBytes) + misalignment(line_stride);
-    const int start = misalignment(origin) + line * pitch, shift = misalignment(start);
+    const int pitch = kPitch + misalignment(line_stride);
+    // A row's two strips would lie in one bank if they were 8 aligned lines apart.
+    const int gap = along_time || misalignment(line_stride) ? 0 : kLineBytes;
+    const int start = misalignment(origin) + line * pitch + line / kStripSteps * gap;
+    const int shift = misalignment(start);
     buffer.sources[lane_index()] = origin + line * line_stride - shift + half * kGranuleBytes;
     target_ = start - shift + half * kGranuleBytes;
     overhangs_ = shift && !half;
     chunk_stride_ = (kTimeLast ? 1 : rows.time_stride) * kLineBytes;
-    patch_stride_ = rows.row_stride * kLineBytes;
+    patch_stride_ = (kTimeLast || kAny ? rows.row_stride : 1) * kLineBytes;
     for (int last_patch = 0; last_patch < 2; ++last_patch) {
       for (int last_chunk = 0; last_chunk < 2; ++last_chunk) {
         const int height = last_patch ? rows.last_rows : kPatchSide;
@@ -79,9 +82,10 @@ class PatchReader {
 
     const int time_pitch = along_time ? kSize : pitch, row_pitch = along_time ? pitch : kSize;
     const int first_time = rows.reverse ? kPatchSide - 1 - half * kStripSteps : half * kStripSteps;
-    strip_ = misalignment(origin) + line * row_pitch + first_time * time_pitch;
+    strip_ =
+        misalignment(origin) + line * row_pitch + first_time * time_pitch + first_time / kStripSteps * gap;
     strip_pitch_ = rows.reverse ? -time_pitch : time_pitch;
-    if (!kTimeLast) strip_ = pinned(strip_), target_ = pinned(target_);
+    if (kAny) strip_ = pinned(strip_), target_ = pinned(target_);
   }
 
   // Starts on the 16 rows from 16 × `patch`. The whole warp must have finished `read`.
@@ -92,7 +96,7 @@ class PatchReader {
     for (int at = 0; at < kLineBytes; at += 2 * kGranuleBytes) {
       copy_granule(buffer_.bytes + target_ + at, source + at, bytes_of_granule(bytes - at));
     }
-    if (!kAligned) {
+    if (!kWholeGranules) {
       copy_granule(buffer_.bytes + target_ + kLineBytes, source + kLineBytes, max(bytes - kLineBytes, 0),
                    overhangs_);
     }
@@ -101,8 +105,8 @@ class PatchReader {
   // The warp must have waited for its copies.
   SSM_INLINE Strip read() const {
     Strip strip;
-    if constexpr (!kAligned) {
-      const int pitch = kTimeLast ? kSize : pinned(strip_pitch_);
+    if constexpr (kLayout != Layout::kAligned) {
+      const int pitch = kAny ? pinned(strip_pitch_) : kTimeLast ? kSize : kPitch;
       for (int i = 0; i < kStripSteps; ++i) {
         strip[i] = widen(*reinterpret_cast<const Element*>(buffer_.bytes + strip_ + i * pitch));
       }
@@ -123,11 +127,15 @@ class PatchReader {
 
  private:
   static constexpr int kSize = sizeof(Element), kLineBytes = kPatchSide * kSize;
-  static constexpr bool kAligned = kLayout == Layout::kAligned, kTimeLast = kLayout != Layout::kAny;
+  static constexpr bool kAny = kLayout == Layout::kAny;
+  static constexpr bool kTimeLast = kLayout == Layout::kAligned || kLayout == Layout::kTimeLast;
+  static constexpr bool kWholeGranules = kLayout == Layout::kAligned || kLayout == Layout::kChannelLast;
+  // Aligned strips of 16 bytes are read without bank conflicts only if nothing lies between them.
+  static constexpr int kPitch = kLineBytes + (kWholeGranules && kSize == 2 ? 0 : kGranuleBytes);
 
-  static SSM_INLINE int misalignment(uint64_t bytes) { return kAligned ? 0 : bytes % kGranuleBytes; }
+  static SSM_INLINE int misalignment(uint64_t bytes) { return kWholeGranules ? 0 : bytes % kGranuleBytes; }
   static SSM_INLINE int bytes_of_granule(int left) {
-    return kAligned ? (left > 0 ? kGranuleBytes : 0) : min(max(left, 0), kGranuleBytes);
+    return kWholeGranules ? (left > 0 ? kGranuleBytes : 0) : min(max(left, 0), kGranuleBytes);
   }
 
   RawPatch<Element>& buffer_;
@@ -142,8 +150,8 @@ template <class Element, Layout kLayout>
 class PatchWriter {
  public:
   SSM_INLINE explicit PatchWriter(const Rows& rows)
-      : transposes_(kLayout == Layout::kTimeLast || (!kAligned && rows.time_stride == 1)) {
-    const int64_t time_stride = kLayout == Layout::kAny ? rows.time_stride : 1;
+      : transposes_(kLayout == Layout::kTimeLast || (kLayout == Layout::kAny && rows.time_stride == 1)) {
+    const int64_t time_stride = kAligned || kLayout == Layout::kTimeLast ? 1 : rows.time_stride;
     const int lane = lane_index(), row = transposes_ ? lane / kPatchSide : lane / 2;
     const int step = transposes_ ? lane % kPatchSide : lane % 2 * kStripSteps;
     const int time = rows.reverse ? kPatchSide - 1 - step : step;

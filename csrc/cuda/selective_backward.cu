@@ -203,7 +203,7 @@ SSM_EXPORT void selective_scan_backward_needs(const Sizes* sizes, Needs* needs) 
 SSM_EXPORT const char* selective_scan_backward(const BackwardArguments* arguments) {
   const Plan plan(arguments->scan.sizes, Cells::kFloatsPerCell);
   const BackwardCall call{*arguments, plan, Shares(arguments->scan.sizes, plan)};
-  const Form form = choose_form(call.scan, {call.d_out, call.d.u, call.d.delta, call.d.z});
+  const Form form = choose_form(call.scan, call.d_out, call.d.u, call.d.delta, call.d.z);
   return with_element(call.scan.sizes.dtype, [&](auto element) {
     using Element = decltype(element);
     if (const char* error = summarise_spans<-1, Element>(call.queue, {call.scan, plan, call.d_out}, form)) {
@@ -211,7 +211,8 @@ SSM_EXPORT const char* selective_scan_backward(const BackwardArguments* argument
     }
     const std::array kernels = {
         selective_backward<Element, Form::kAligned>, selective_backward<Element, Form::kTimeLast>,
-        selective_backward<Element, Form::kAny>, selective_backward<Element, Form::kPacked>};
+        selective_backward<Element, Form::kChannelLast>, selective_backward<Element, Form::kAny>,
+        selective_backward<Element, Form::kPacked>};
     const int shared_bytes = plan.shared_bytes(sizeof(BackwardShared<Element>));
     const auto kernel = kernels[static_cast<int>(form)];
     const char* error = launch(call.queue, kernel, plan.blocks, kThreads, shared_bytes, call);

@@ -6,7 +6,6 @@
 // in rounds of 16 states.
 #pragma once
 
-#include <algorithm>
 #include <initializer_list>
 
 #include "patches.h"
@@ -83,39 +82,45 @@ struct Plan {
   int shared_bytes(int fixed) const { return fixed + (cells_are_shared ? cell_floats * sizeof(float) : 0); }
 };
 
-// Each main kernel is compiled for each layout, and once more, for any layout, with seq_idx.
-enum class Form { kAligned, kTimeLast, kAny, kPacked };
+// Each main kernel is compiled for each `Layout`, in its order, and once more, for any layout, with seq_idx.
+enum class Form { kAligned, kTimeLast, kChannelLast, kAny, kPacked };
 
 template <Form kForm>
-constexpr Layout kLayoutOf = kForm == Form::kAligned    ? Layout::kAligned
-                             : kForm == Form::kTimeLast ? Layout::kTimeLast
-                                                        : Layout::kAny;
+constexpr Layout kLayoutOf = kForm == Form::kPacked ? Layout::kAny : static_cast<Layout>(kForm);
 
-template <class... Strides>
-Form form_of(DType dtype, const char* data, int64_t time_stride, Strides... strides) {
-  if (data && time_stride != 1) return Form::kAny;
-  const bool aligned =
-      (reinterpret_cast<uintptr_t>(data) | ... | (strides * element_bytes(dtype))) % kGranuleBytes == 0;
-  return aligned ? Form::kAligned : Form::kTimeLast;
-}
+// What all of a call's tensors have in common.
+struct Traits {
+  DType dtype;
+  bool time_last = true, channel_last = true;
+  bool aligned = true;  // whether every line along the axis of stride 1 starts on a granule
+
+  void include(const char* data, int64_t outer_strides, int64_t row_stride, int64_t time_stride) {
+    if (!data) return;
+    time_last &= time_stride == 1;
+    channel_last &= time_stride != 1 && row_stride == 1;
+    const int64_t strides = outer_strides | (time_stride == 1 ? row_stride : time_stride);
+    aligned &= (reinterpret_cast<uintptr_t>(data) | strides * element_bytes(dtype)) % kGranuleBytes == 0;
+  }
+  void include(const Tokens& x) { include(x.data, x.batch_stride, x.channel_stride, x.time_stride); }
+  void include(const Coefficients& x) {
+    include(x.data, x.batch_stride | x.group_stride, x.state_stride, x.time_stride);
+  }
+};
 
 // The fastest form that serves the scan's tensors and the pass's `others`.
-inline Form choose_form(const Scan& scan, std::initializer_list<Tokens> others) {
+template <class... Others>
+Form choose_form(const Scan& scan, const Others&... others) {
   if (scan.seq_idx) return Form::kPacked;
   if (scan.reverse) return Form::kAny;
-  const DType dtype = scan.sizes.dtype;
-  Form form = scan.sizes.length % kStripSteps ? Form::kTimeLast : Form::kAligned;
-  const std::initializer_list<Tokens> inputs = {scan.u, scan.delta, scan.z};
-  for (const auto& tensors : {inputs, others}) {
-    for (const Tokens& x : tensors) {
-      form = std::max(form, form_of(dtype, x.data, x.time_stride, x.batch_stride, x.channel_stride));
-    }
-  }
-  for (const Coefficients& x : {scan.B, scan.C}) {
-    form =
-        std::max(form, form_of(dtype, x.data, x.time_stride, x.batch_stride, x.group_stride, x.state_stride));
-  }
-  return form;
+  const Sizes& sizes = scan.sizes;
+  Traits traits{sizes.dtype};
+  for (const Tokens& x : {scan.u, scan.delta, scan.z, others...}) traits.include(x);
+  for (const Coefficients& x : {scan.B, scan.C}) traits.include(x);
+  if (traits.time_last)
+    return traits.aligned && sizes.length % kStripSteps == 0 ? Form::kAligned : Form::kTimeLast;
+  const int64_t row_counts = sizes.channels / sizes.groups | sizes.state;
+  const bool whole_granules = traits.aligned && row_counts * element_bytes(sizes.dtype) % kGranuleBytes == 0;
+  return traits.channel_last && whole_granules ? Form::kChannelLast : Form::kAny;
 }
 
 }  // namespace ssm::selective

@@ -133,7 +133,7 @@ SSM_EXPORT void selective_scan_forward_needs(const Sizes* sizes, Needs* needs) {
 
 SSM_EXPORT const char* selective_scan_forward(const ForwardArguments* arguments) {
   const ForwardCall call{*arguments, Plan(arguments->scan.sizes, ResidentStates::kFloatsPerCell)};
-  const Form form = choose_form(call.scan, {call.out});
+  const Form form = choose_form(call.scan, call.out);
   return with_element(call.scan.sizes.dtype, [&](auto element) {
     using Element = decltype(element);
     if (const char* error = summarise_spans<1, Element>(call.queue, {call.scan, call.plan, {}}, form)) {
@@ -141,7 +141,8 @@ SSM_EXPORT const char* selective_scan_forward(const ForwardArguments* arguments)
     }
     const std::array kernels = {
         selective_forward<Element, Form::kAligned>, selective_forward<Element, Form::kTimeLast>,
-        selective_forward<Element, Form::kAny>, selective_forward<Element, Form::kPacked>};
+        selective_forward<Element, Form::kChannelLast>, selective_forward<Element, Form::kAny>,
+        selective_forward<Element, Form::kPacked>};
     const int shared_bytes = call.plan.shared_bytes(sizeof(ForwardShared<Element>));
     return launch(call.queue, kernels[static_cast<int>(form)], call.plan.blocks, kThreads, shared_bytes,
                   call);

@@ -55,7 +55,8 @@ SSM_INLINE void for_each_round(const Plan& plan, Walk walk, Swap swap) {
   } while (++round < plan.rounds);
 }
 
-// Finds where packed sequences start, one chunk ahead. Lane i looks at step i.
+// Finds where packed sequences start, one chunk ahead. Lanes i and 16 + i look at step i, and each at one
+// word of its index, which halves the registers that wait through the walk.
 template <class Element, Form kForm>
 class Restarts {
  public:
@@ -70,19 +71,22 @@ class Restarts {
     const int64_t before = block_.reverse ? time + 1 : time - 1;
     // Beyond either end both are the same token.
     const auto load = [&](int64_t at) {
-      return block_.scan.seq_idx[block_.batch * length + (at < 0 ? 0 : at < length ? at : length - 1)];
+      const int64_t token = block_.batch * length + (at < 0 ? 0 : at < length ? at : length - 1);
+      return reinterpret_cast<const uint32_t*>(block_.scan.seq_idx + token)[lane_index() / kChunkSteps];
     };
     sequence_ = load(time), sequence_before_ = load(before);
   }
 
   // Bit i is set if the state is zeroed before step i.
   SSM_INLINE unsigned read() const {
-    return kForm == Form::kPacked ? __ballot_sync(kWholeWarp, sequence_ != sequence_before_) : 0;
+    if (kForm != Form::kPacked) return 0;
+    const unsigned differences = __ballot_sync(kWholeWarp, sequence_ != sequence_before_);
+    return differences | differences >> kChunkSteps;
   }
 
  private:
   const Block<Element, kForm>& block_;
-  int64_t sequence_ = 0, sequence_before_ = 0;
+  uint32_t sequence_ = 0, sequence_before_ = 0;
 };
 
 // A thread's states before each chunk but the first.

@@ -74,7 +74,7 @@ SSM_INLINE void summarise_round(ResidentStates& states, const SummaryShared<Elem
 }
 
 template <int kOrder, class Element, Form kForm>
-static __global__ void __launch_bounds__(kThreads, kForm == Form::kAligned ? 6 : 4)
+static __global__ void __launch_bounds__(kThreads, kForm == Form::kPacked ? 4 : 6)
     selective_summary(const SummaryCall call) {
   const Scan& scan = call.scan;
   const Plan& plan = call.plan;
@@ -153,12 +153,14 @@ int summary_shared_bytes(const Plan& plan) {
   return plan.shared_bytes(sizeof(SummaryShared<Element>));
 }
 
-// Why the launch failed, or null. Exponentials bound this kernel, so one form serves all but the aligned.
+// Why the launch failed, or null. Exponentials bound this kernel, so one form serves all that are not
+// aligned.
 template <int kOrder, class Element>
 const char* summarise_spans(Queue queue, const SummaryCall& call, Form form) {
   if (call.plan.spans == 1) return nullptr;
-  const auto kernel = form == Form::kAligned ? selective_summary<kOrder, Element, Form::kAligned>
-                                             : selective_summary<kOrder, Element, Form::kPacked>;
+  const auto kernel = form == Form::kAligned       ? selective_summary<kOrder, Element, Form::kAligned>
+                      : form == Form::kChannelLast ? selective_summary<kOrder, Element, Form::kChannelLast>
+                                                   : selective_summary<kOrder, Element, Form::kPacked>;
   return launch(queue, kernel, call.plan.blocks, kThreads, summary_shared_bytes<Element>(call.plan), call);
 }
 

@@ -51,6 +51,8 @@ CALLS = {
     "bare": (case("bare", length=24, states=False), layouts.time_last),
     "large_state": (case(length=181, channels=9, state=67), channel_last),
     "channel_last": (case(batch=2, length=35), sliced_channel_last),
+    "aligned_channel_last": (case(batch=2, length=37, channels=40, state=24), channel_last),
+    "aligned_channel_last_split": (case("ungated", length=197, channels=24, state=8), channel_last),
     "mixed_layouts": (case(length=48, channels=64), transformers_layout),
     "groups": (case("wide_groups", batch=2, length=21), layouts.time_last),
     "reverse": (case("reverse", length=43, state=20), layouts.time_last),
@@ -105,6 +107,13 @@ def test_a_restart_stops_nan():
     results = differentiate(call.bind(), call.inputs(CUDA, drawn))
     assert results["out"][:, :, 5:70].isnan().all()
     assert torch.equal(results["out"][:, :, 70:], clean["out"][:, :, 70:])
+
+
+@pytest.mark.parametrize("bit", [0, 32])
+def test_either_word_of_seq_idx_starts_a_sequence(bit):
+    call = case(packed=True, length=20, channels=8, state=4)
+    drawn = call.draw() | {"seq_idx": (torch.arange(20)[None] // 7) << bit}
+    Expectation(call, drawn).check(differentiate(call.bind(), call.inputs(CUDA, drawn)))
 
 
 def test_steps_that_pad_a_chunk_spare_an_infinite_rate():
