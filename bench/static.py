@@ -23,5 +23,5 @@ def run(capabilities: list[int], modules: list[str]) -> int:
             # Disassembling is slow and checks nothing, so only the last architecture gets counts.
             rows = list(inspect(capability, capability == capabilities[-1]))
             print(f"\n{name}, sm_{capability}\n\n{tabulate(rows, 'keys', 'github', floatfmt='.1f')}")
-            failed |= any(row["verdict"] != "ok" for row in rows)
+            failed |= any(row["verdict"].startswith("FAILS") for row in rows)
     return int(failed)

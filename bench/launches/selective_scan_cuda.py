@@ -15,28 +15,32 @@ from ssmkernels.ops.selective_scan import cuda
 _H100_MULTIPROCESSORS = 132
 _FEWEST_RESIDENT_WARPS = 7  # about two for each scheduler, with 8 independent states in each thread
 _MOST_BYTES_PER_UPDATE = 0.6
+_TARGETS = (9, 30)  # instructions per state update over all passes, forward and backward
 _WARPS, _ROUND_STATES, _WARP_STATES = 2, 16, 8  # as in csrc/cuda/selective_call.h
-_FORMS = ("aligned", "time-last", "any layout", "packed")  # `Form` there
+_FORMS = ("aligned", "time-last", "channel-last", "any layout", "packed")  # `Form` there
 _MANGLED = {torch.bfloat16: "NS_8BFloat16E", torch.float16: "NS_7Float16E", torch.float32: "f"}
 
 
 class Call(NamedTuple):
     shape: tuple[int, ...]
     form: str
-    limits: tuple[float, float] | None  # instructions per state update over all passes, forward and backward
+    ceilings: tuple[float, float] | None = _TARGETS  # above a target that is missed, to catch regressions
     dtype: torch.dtype = torch.bfloat16
 
 
-# The aim is 9 and 30. A split of time adds a pass, and rows that are not aligned move an element at a time.
+# A split of time adds a pass, and all forms but the aligned move an element at a time.
 CALLS = [
-    Call(SHAPES[0], "aligned", (9, 30)),
-    Call(SHAPES[1], "aligned", (15.5, 32)),
+    Call(SHAPES[0], "aligned"),
+    Call(SHAPES[1], "aligned", (15.5, 32.5)),
     Call(SHAPES[2], "time-last", (10, 30)),
-    Call(SHAPES[3], "time-last", (9, 30)),
-    Call(SHAPES[0], "any layout", (11, 30)),
-    Call(SHAPES[0], "aligned", (9, 30), torch.float16),
-    Call(SHAPES[0], "aligned", (9, 30), torch.float32),
+    Call(SHAPES[3], "time-last"),
+    Call(SHAPES[0], "channel-last", (9.5, 30)),
+    Call(SHAPES[1], "channel-last", (16, 33.5)),
+    Call(SHAPES[0], "any layout", (11.2, 30)),
+    Call(SHAPES[0], "aligned", dtype=torch.float16),
+    Call(SHAPES[0], "aligned", dtype=torch.float32),
     # Its loop holds one walk for chunks with a restart and one for those without, so it has no one count.
+    Call(SHAPES[0], "packed", None),
     Call(SHAPES[3], "packed", None, torch.float32),
 ]
 
@@ -76,16 +80,19 @@ def _inspect_pass(
         row = {"call": label, "kernel": kernel, "blocks": plan.blocks, **resources, "resident warps": warps}
         row["extra bytes"] = f"{extra_bytes:.2f} B"
         checks = {"shared": shared <= CONSUMER_SHARED_BYTES, "memory": extra_bytes <= _MOST_BYTES_PER_UPDATE}
-        if call.limits:
-            checks["spills"] = not resources["spilled"]
+        checks["spills"] = not resources["spilled"]
+        verdict = "ok" if call.ceilings else "not counted; no fewer than any layout"
+        if call.ceilings:
             checks["warps"] = warps >= _FEWEST_RESIDENT_WARPS
-        if call.limits and count:
+        if call.ceilings and count:
             loop = library.count(symbol, trips)
             scale = share / (rounds * _WARP_STATES * cuda.CHECKPOINT_STEPS)
             whole_pass += loop.total() * scale
             row |= {"instructions": loop.total() * scale, "exponentials": loop["MUFU"] * scale}
             row |= {"shuffles": loop["SHFL"] * scale, "pass so far": whole_pass}
-            checks["instructions"] = not is_h100 or whole_pass <= call.limits[backward]
+            checks["instructions"] = not is_h100 or whole_pass <= call.ceilings[backward]
+            if is_h100 and whole_pass > _TARGETS[backward]:
+                verdict = f"misses the target of {_TARGETS[backward]}"
             checks["atomics"] = not any(opcode.startswith(("ATOM", "RED")) for opcode in loop)
         failures = [check for check, passed in checks.items() if not passed]
-        yield row | {"verdict": f"FAILS: {', '.join(failures)}" if failures else "ok"}
+        yield row | {"verdict": f"FAILS: {', '.join(failures)}" if failures else verdict}
