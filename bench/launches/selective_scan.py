@@ -39,6 +39,12 @@ def _scan(
     return call
 
 
+def _bare_scan() -> None:
+    u, A, B = torch.empty(2, 64, 40, requires_grad=True), torch.empty(64, 4), torch.empty(2, 4, 40)
+    problem = make_problem(u, u, A, B, B, None, None, None, None, None, False, False)
+    fused.scan(problem, "triton", False)[0].sum().backward()
+
+
 def _updates(launch: Compiled) -> int | None:
     """A thread's state updates in one chunk. A call's count is the sum over the launches of a pass."""
     if launch.kernel.name in ("selective_single_step", "selective_chain_spans"):
@@ -51,6 +57,7 @@ CALLS = {
     **{f"{shape} bfloat16": Call(_scan(shape)) for shape in (*SHAPES, (10272, 1, 256, 256))},
     f"{SHAPES[0]} bfloat16, channel-last": Call(_scan(SHAPES[0], time_last=False)),
     f"{SHAPES[0]} float32": Call(_scan(SHAPES[0], torch.float32)),
+    "no option, float32": Call(_bare_scan),
     "every option, float16": Call(_scan((2, 9000, 5, 19), torch.float16, False, rare=True), main=False),
 }
 

@@ -43,7 +43,8 @@ def count_spans(warps: int, chunks: int) -> int:
     # Sharing costs a second pass of exponentials, which only an idle card repays.
     if warps > _H100_SCHEDULERS * 4 // 3:
         return 1
-    return max(1, min(4 * _H100_SCHEDULERS // max(warps, 1), chunks // _LEAST_SPAN_CHUNKS, 128))
+    # Six warps for each scheduler make whole waves, whether its registers hold two at a time or three.
+    return max(1, min(6 * _H100_SCHEDULERS // max(warps, 1), chunks // _LEAST_SPAN_CHUNKS, 128))
 
 
 class TimeLast(NamedTuple):
