@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -13,7 +14,8 @@ def test_a_visit_rehearses_on_the_cpu(tmp_path):
     pytest.importorskip("triton")
     path = tmp_path / "record.json"
     command = [sys.executable, "-m", "bench", "gpu", "--dry-run", "--out", path]
-    subprocess.run(command, cwd=record.ROOT, check=True)
+    # Inductor would spend minutes on C++ for the compiled peers, and a GPU uses none of that.
+    subprocess.run(command, cwd=record.ROOT, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"}, check=True)
     saved = record.load(path)
     assert list(saved["stages"]) == list(gpu.STAGES)
     assert [row["case"] for row in saved["rows"]] == list(CASES)

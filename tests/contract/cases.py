@@ -107,7 +107,8 @@ class Case:
     def inputs(self, backend, drawn=None):
         """The arguments as `backend` takes them. Skips the test if they are too large for it."""
         sizes = self.sizes
-        backend.skip_unless_affordable(sizes["batch"] * sizes["length"], self.shape(self.main_input).numel())
+        largest = max(self.shape(name).numel() for name in self.arguments)
+        backend.skip_unless_affordable(sizes["batch"] * sizes["length"], largest)
         return self.cast(drawn or self.draw(), backend.device)
 
     def bind(self):

@@ -10,6 +10,7 @@ import pytest
 from tests.packaging.building import build, install, run
 
 NO_COMPILER = "no-such-compiler"
+MAMBA_CALL = "import torch, ssmkernels; ssmkernels.nn.Mamba(16)(torch.randn(1, 8, 16))"
 FIRST_CALL = "import torch, ssmkernels; ssmkernels.nn.S5(4)(torch.randn(1, 3, 4))"
 
 
@@ -52,6 +53,7 @@ def test_wheel_from_sdist_installs_and_trains(project, tmp_path, pytestconfig):
     assert "ssmkernels/py.typed" in names
 
     programs = install(wheel, tmp_path / "an environment")
+    assert "slow reference" not in run(programs / "python", "-c", MAMBA_CALL, cwd=tmp_path)
     run(sys.executable, pytestconfig.rootpath / "examples/make_series.py", tmp_path / "series.csv")
     train = "train series.csv --model decompssm --horizon 4 --lookback 8 --split 100,150,200 --epochs 1"
     output = run(programs / "ssmkernels", *train.split(), "--device", "cpu", "--out", "run", cwd=tmp_path)
@@ -69,7 +71,7 @@ def test_installs_without_a_compiler_and_says_why(project, tmp_path):
     programs = install(wheel, tmp_path / "an environment")
     report = run(programs / "ssmkernels", "check", cwd=tmp_path)
     assert "served by reference" in report and "compiler" in report
-    warning = run(programs / "python", "-c", FIRST_CALL, cwd=tmp_path)
+    warning = run(programs / "python", "-c", f"{FIRST_CALL}; {MAMBA_CALL}", cwd=tmp_path)
     assert "slow reference" in warning and "compiler" in warning
 
 

@@ -1,6 +1,7 @@
 """Checking the arguments of `selective_scan_fn` and bringing them to one form."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -58,7 +59,7 @@ def make_problem(
     numbers = _COMPLEX if is_complex else FLOATS
     B, C = coefficients("B", B), coefficients("C", C)
     if varies(B) and varies(C) and B.shape[1] != C.shape[1]:
-        groups = math.lcm(int(B.shape[1]), int(C.shape[1]))
+        groups = math.lcm(operator.index(B.shape[1]), operator.index(C.shape[1]))
         # Widened before they are repeated, so that their gradients are summed in full precision.
         B, C = [tensor.to(dtype).repeat_interleave(groups // tensor.shape[1], dim=1) for tensor in (B, C)]
     if D is not None:
