@@ -31,12 +31,12 @@ class Call(NamedTuple):
 # A split of time adds a pass, and all forms but the aligned move an element at a time.
 CALLS = [
     Call(SHAPES[0], "aligned"),
-    Call(SHAPES[1], "aligned", (15.5, 32.5)),
+    Call(SHAPES[1], "aligned", (15.5, 32)),
     Call(SHAPES[2], "time-last", (10, 30)),
     Call(SHAPES[3], "time-last"),
     Call(SHAPES[0], "channel-last", (9.5, 30)),
-    Call(SHAPES[1], "channel-last", (16, 33.5)),
-    Call(SHAPES[0], "any layout", (11.2, 30)),
+    Call(SHAPES[1], "channel-last", (16, 33)),
+    Call(SHAPES[0], "any layout", (11, 30)),
     Call(SHAPES[0], "aligned", dtype=torch.float16),
     Call(SHAPES[0], "aligned", dtype=torch.float32),
     # Its loop holds one walk for chunks with a restart and one for those without, so it has no one count.

@@ -88,18 +88,29 @@ class PatchReader {
     if (kAny) strip_ = pinned(strip_), target_ = pinned(target_);
   }
 
-  // Starts on the 16 rows from 16 × `patch`. The whole warp must have finished `read`.
-  SSM_INLINE void fetch(Chunk chunk, unsigned patch = 0, bool is_last_patch = true) const {
+  // A lane's share of a patch.
+  struct Copy {
+    char* target;
+    int64_t source;
+    int bytes;
+    bool overhangs;
+
+    // The whole warp must have finished `read`.
+    SSM_INLINE void start() const {
+      for (int at = 0; at < kLineBytes; at += 2 * kGranuleBytes) {
+        copy_granule(target + at, source + at, bytes_of_granule(bytes - at));
+      }
+      if (!kWholeGranules)
+        copy_granule(target + kLineBytes, source + kLineBytes, max(bytes - kLineBytes, 0), overhangs);
+    }
+  };
+
+  // Of the 16 rows from 16 × `patch`.
+  SSM_INLINE Copy copy_of(Chunk chunk, unsigned patch = 0, bool is_last_patch = true) const {
     const int64_t source =
         buffer_.sources[lane_index()] + chunk.index * chunk_stride_ + patch * patch_stride_;
-    const int bytes = buffer_.extents[lane_index()][is_last_patch][chunk.is_last];
-    for (int at = 0; at < kLineBytes; at += 2 * kGranuleBytes) {
-      copy_granule(buffer_.bytes + target_ + at, source + at, bytes_of_granule(bytes - at));
-    }
-    if (!kWholeGranules) {
-      copy_granule(buffer_.bytes + target_ + kLineBytes, source + kLineBytes, max(bytes - kLineBytes, 0),
-                   overhangs_);
-    }
+    return {buffer_.bytes + target_, source, buffer_.extents[lane_index()][is_last_patch][chunk.is_last],
+            overhangs_};
   }
 
   // The warp must have waited for its copies.
@@ -144,6 +155,12 @@ class PatchReader {
   bool overhangs_;  // whether it has one more granule, because the line is misaligned
   int strip_, strip_pitch_;
 };
+
+// Starts the copies after all are known, so that their look-ups in shared memory overlap.
+template <class... Copies>
+SSM_INLINE void start_together(const Copies&... copies) {
+  (copies.start(), ...);
+}
 
 // Stores the last patch of rows, with any strides.
 template <class Element, Layout kLayout>

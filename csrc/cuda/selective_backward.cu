@@ -134,11 +134,8 @@ static __global__ void __launch_bounds__(kThreads, 4) selective_backward(const B
   };
   const auto fetch_tokens = [&](int ordinal) {
     const Chunk chunk = block.chunk(ordinal);
-    u.fetch(chunk);
-    delta.fetch(chunk);
-    d_out.fetch(chunk);
+    start_together(u.copy_of(chunk), delta.copy_of(chunk), z.copy_of(chunk), d_out.copy_of(chunk));
     restarts.fetch(chunk);
-    if (gated) z.fetch(chunk);
   };
   fetch_tokens(block.end_chunk - 1);
   coefficients.fetch(block.end_chunk - 1, 0);

@@ -56,9 +56,10 @@ struct Block {
 
   SSM_INLINE bool owns(int ordinal) const { return first_chunk <= ordinal && ordinal < end_chunk; }
 
+  // A tensor that is absent has none.
   SSM_INLINE Rows rows_of(const Tokens& x) const {
     const int64_t channel = first_channel + warp_index() * kPatchSide;
-    const int rows = min(max(channels - warp_index() * kPatchSide, 0), kPatchSide);
+    const int rows = x.data ? min(max(channels - warp_index() * kPatchSide, 0), kPatchSide) : 0;
     const int64_t offset = batch * x.batch_stride + channel * x.channel_stride;
     return {x.data, offset, x.channel_stride, x.time_stride, rows, plan.last_chunk_steps, reverse};
   }

@@ -60,10 +60,8 @@ static __global__ void __launch_bounds__(kThreads, kForm == Form::kPacked ? 4 : 
   Restarts restarts(block);
   const auto fetch_tokens = [&](int ordinal) {
     const Chunk chunk = block.chunk(ordinal);
-    u.fetch(chunk);
-    delta.fetch(chunk);
+    start_together(u.copy_of(chunk), delta.copy_of(chunk), z.copy_of(chunk));
     restarts.fetch(chunk);
-    if (gated) z.fetch(chunk);
   };
   fetch_tokens(block.first_chunk);
   coefficients.fetch(block.first_chunk, 0);

@@ -15,7 +15,7 @@ class CoefficientStream {
                 buffers[warp_index()]) {}
 
   SSM_INLINE void fetch(int ordinal, int round) const {
-    reader_.fetch(block_.chunk(ordinal), round, round + 1 == block_.plan.rounds);
+    reader_.copy_of(block_.chunk(ordinal), round, round + 1 == block_.plan.rounds).start();
   }
 
   // Fills `tile` for `round`. Unless that is the block's last, fetches the next and tells `fetch_more` which

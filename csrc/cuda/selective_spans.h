@@ -74,8 +74,7 @@ SSM_INLINE void summarise_round(ResidentStates& states, const SummaryShared<Elem
 }
 
 template <int kOrder, class Element, Form kForm>
-static __global__ void __launch_bounds__(kThreads, kForm == Form::kPacked ? 4 : 6)
-    selective_summary(const SummaryCall call) {
+static __global__ void __launch_bounds__(kThreads, 6) selective_summary(const SummaryCall call) {
   const Scan& scan = call.scan;
   const Plan& plan = call.plan;
   const Block<Element, kForm> block(scan, plan);
@@ -89,10 +88,9 @@ static __global__ void __launch_bounds__(kThreads, kForm == Form::kPacked ? 4 : 
   Restarts restarts(block);
   const auto fetch_tokens = [&](int ordinal) {
     const Chunk chunk = block.chunk(ordinal);
-    source.fetch(chunk);
-    delta.fetch(chunk);
+    start_together(source.copy_of(chunk), delta.copy_of(chunk));
     restarts.fetch(chunk);
-    if (gated) z.fetch(chunk);
+    if (gated) z.copy_of(chunk).start();
   };
   int ordinal = kOrder > 0 ? block.first_chunk : block.end_chunk - 1;
   fetch_tokens(ordinal);

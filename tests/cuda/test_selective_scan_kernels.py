@@ -56,6 +56,7 @@ CALLS = {
     "mixed_layouts": (case(length=48, channels=64), transformers_layout),
     "groups": (case("wide_groups", batch=2, length=21), layouts.time_last),
     "reverse": (case("reverse", length=43, state=20), layouts.time_last),
+    "reverse_channel_last": (case("reverse", length=27, channels=24), channel_last),
     "reverse_packed_split": (case("reverse", packed=True, length=185), sliced_channel_last),
     "packed_split": (case(packed=True, length=208, channels=8, state=17), layouts.time_last),
     "gathered": (case(length=19), layouts.every_other),
