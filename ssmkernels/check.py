@@ -1,5 +1,6 @@
 """`ssmkernels check`: versions, the back end that serves each op on each device, and a self-test."""
 
+import functools
 import importlib.metadata
 import platform
 from collections.abc import Callable
@@ -16,7 +17,7 @@ _TOLERANCE = 1e-4  # the guaranteed relative error of float32 gradients
 
 def _causal_conv1d_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     inputs = [torch.randn(2, 75, 37).mT, torch.randn(37, 4), torch.randn(37)]
-    return lambda *tensors: ssmkernels.causal_conv1d_fn(*tensors, activation="silu"), inputs
+    return functools.partial(ssmkernels.causal_conv1d_fn, activation="silu"), inputs
 
 
 def _causal_conv1d_update_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
@@ -50,14 +51,14 @@ def _s5_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     """Both directions, at sizes that fill neither a vector nor a tile."""
     Lambda = torch.stack([-torch.rand(19), 10 * torch.randn(19)], dim=-1)
     inputs = [torch.randn(2, 75, 19, 2), Lambda, 0.1 * torch.rand(19), torch.rand(2, 75) + 0.5]
-    return lambda *tensors: ssmkernels.s5_scan(*tensors, direction="both"), inputs
+    return functools.partial(ssmkernels.s5_scan, direction="both"), inputs
 
 
 def _selective_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     u, delta, z = torch.randn(3, 2, 37, 75)
     B, C = torch.randn(2, 2, 16, 75)
     inputs = [u, delta, -torch.rand(37, 16), B, C, torch.randn(37), z, torch.randn(37)]
-    return lambda *tensors: ssmkernels.selective_scan_fn(*tensors, delta_softplus=True), inputs
+    return functools.partial(ssmkernels.selective_scan_fn, delta_softplus=True), inputs
 
 
 _EXAMPLES = {
