@@ -48,7 +48,7 @@ def sin_cos_up_to_sign(angle):
     half_turns = tl.fma(angle, 0.318309886, 12582912.0) - 12582912.0
     angle = tl.fma(half_turns, 8.74227766e-8, tl.fma(half_turns, -3.14159274, angle))
     # Past 2^22 turns float32 holds no phase, and the reduction leaves the polynomials' range.
-    angle = tl.clamp(angle, -1.7, 1.7)
+    angle = tl.clamp(angle, -1.7, 1.7, propagate_nan=tl.PropagateNan.ALL)
     square = angle * angle
     sin = -0.166666597 + square * (0.00833306648 + square * (-0.000198094334 + square * 2.60510637e-6))
     cos = 0.0416666567 + square * (-0.00138885831 + square * (2.4769919e-5 + square * -2.62020279e-7))

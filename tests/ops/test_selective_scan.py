@@ -123,6 +123,15 @@ def test_every_way_to_share_the_work_between_threads(case, cpu_backend):
     expect(case).check(layouts.run_in_layout(case, cpu_backend, layouts.time_first))
 
 
+def test_a_nan_in_a_frequency_reaches_the_output(backend):
+    case = case_of("complex").resized(batch=1, length=3)
+    drawn = case.draw()
+    drawn["A"].imag[2, 1] = torch.nan
+    out = case.bind()(**case.inputs(backend, drawn))["out"]
+    assert out[:, 2].isnan().all()
+    assert out[:, 3:].isfinite().all()
+
+
 def test_a_nan_stays_in_its_packed_sequence(cpu_backend):
     inputs = case_of("gated").draw()
     inputs["u"][:, :, 3] = torch.nan
