@@ -7,9 +7,9 @@ from bench.disassembly import Compiled, compile_only
 
 CONSUMER_SHARED_BYTES = 99 * 1024
 _H100_MULTIPROCESSORS, _H100_SHARED_BYTES = 132, 228 * 1024
-# The assembler schedules this kernel up to the last register and then often overshoots by a few, however many
-# it is spared. It may spill that many bytes, provided that its inner loop touches none of them.
-_OVERSHOOT_BYTES = {"selective_backward": 48}
+# Known misses of the no-spill rule: the assembler schedules this kernel up to the last register and often
+# overshoots. The ceiling only catches a regression, as does any spill inside the inner loop.
+_SPILL_CEILINGS = {"selective_backward": 48}
 
 
 class Call(NamedTuple):
@@ -25,11 +25,17 @@ def resident_warps(programs: int, resources: Mapping[str, int]) -> float:
     return min(by_registers, by_shared, 64 // warps, 32, programs / _H100_MULTIPROCESSORS) * warps
 
 
-def _spills(launch: Compiled, spilled: int) -> bool:
-    if not spilled or spilled > _OVERSHOOT_BYTES.get(launch.kernel.name, 0):
-        return spilled > 0
+def judge(launch: Compiled, resources: Mapping[str, int], main: bool) -> str:
+    if resources["shared"] > CONSUMER_SHARED_BYTES:
+        return "FAILS: shared"
+    if not main or not resources["spilled"]:
+        return "ok"
+    if resources["spilled"] > _SPILL_CEILINGS.get(launch.kernel.name, 0):
+        return "FAILS: spills"
     inner = launch.main_loop(2) - launch.main_loop(1)
-    return not inner or inner["LDL"] + inner["STL"] > 0
+    if not inner or inner["LDL"] + inner["STL"]:
+        return "FAILS: spills in the inner loop"
+    return "misses the no-spill rule"
 
 
 def inspector(
@@ -51,8 +57,6 @@ def inspector(
                     loop = launch.main_loop(inner_turns(launch))
                     row["instructions"] = loop.total() / work
                     row["exponentials"], row["shuffles"] = loop["MUFU"] / work, loop["SHFL"] / work
-                spills = call.main and _spills(launch, row["spilled"])
-                fits = row["shared"] <= CONSUMER_SHARED_BYTES and not spills
-                yield row | {"verdict": "ok" if fits else "FAILS"}
+                yield row | {"verdict": judge(launch, resources, call.main)}
 
     return inspect
