@@ -122,7 +122,7 @@ def selective_backward(
         tiles.store_tokens(d_u, d_inputs, time, place, FORM.time_last.u, FORM)
         d_deltas = (d_drives * inputs + math.sum_rows(d_step) * LN_2) * slope
         tiles.store_tokens(d_delta, d_deltas, time, place, FORM.time_last.delta, FORM)
-        d_bias += d_deltas
+        d_bias += tiles.zero_past_end(d_deltas, time)
         next_tokens = tiles.arrive(fetched_tokens)
         chunk -= 1
 

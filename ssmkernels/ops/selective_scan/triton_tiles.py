@@ -124,20 +124,26 @@ def fetch_chunk(tokens, seq_idx, chunk, place, FORM: tl.constexpr):
 
 
 @triton.jit
+def zero_past_end(values, time):
+    return tl.where(tl.arange(0, STEPS)[:, None] < time[1], values, 0.0)
+
+
+@triton.jit
 def step_sizes(fetched, bias, time, FORM: tl.constexpr):
     """Δ, its slope, and Δ as `decays` takes it. Past the end Δ is zero, which leaves the state as it is."""
     step, slope = orient(fetched[0], FORM.time_last.delta) + bias, 1.0
     if FORM.softplus:
         step, slope = softplus(step)
-    exists = tl.arange(0, STEPS)[:, None] < time[1]
-    step = tl.where(exists, step, 0.0)
+    step = zero_past_end(step, time)
     marked = step if len(fetched) == 1 else tl.where((fetched[1] == fetched[2])[:, None], step, RESTART)
-    return step, tl.where(exists, slope, 0.0), marked[:, None, :]
+    return step, slope, marked[:, None, :]
 
 
 @triton.jit
 def rates(fetched_A):
-    return math.for_all_steps(math.scale(fetched_A, LOG2_E))
+    """A·log2(e), kept from overflowing, since the steps past the end multiply it by zero."""
+    scaled = math.scale(fetched_A, LOG2_E)
+    return math.for_all_steps([tl.maximum(part, -3.4e38, tl.PropagateNan.ALL) for part in scaled])
 
 
 @triton.jit
