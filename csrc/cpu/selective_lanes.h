@@ -139,7 +139,7 @@ struct Staging {
 
   void read_rates(const Patch& at, Number* target) const {
     read_state(p.A + at.channel * p.channel_floats(), at, target);
-    for (int64_t slot = 0; slot < Lanes::slots(p.state); ++slot) target[slot] = target[slot] * splat(kLog2E);
+    for (int64_t slot = 0; slot < Lanes::slots(p.state); ++slot) target[slot] = rate_of(target[slot]);
   }
 
   // Called for each tile. What varies is shared by a group, and so is read only for the first.

@@ -4,8 +4,6 @@
 // the walk its lane is a channel, and its warp owns 8 states of the round.
 #pragma once
 
-#include <cfloat>
-
 #include "selective_call.h"
 // After the lane primitives that it needs.
 #include "../math/selective.h"
@@ -132,10 +130,7 @@ struct Block {
 
   SSM_INLINE States rates(int round) const {
     States rates = load_states(scan.A, 0, round);
-    for (int i = 0; i < kWarpStates; ++i) {
-      rates[i] *= kLog2E;
-      if (rates[i] < -FLT_MAX) rates[i] = -FLT_MAX;  // so that a step of 0 still gives a decay of 1
-    }
+    for (int i = 0; i < kWarpStates; ++i) rates[i] = rate_of(rates[i]);
     return rates;
   }
 

@@ -11,6 +11,8 @@
 // every exponential.
 #pragma once
 
+#include <cfloat>
+
 #include "activations.h"
 #include "complex.h"
 #include "elementary.h"
@@ -43,6 +45,18 @@ SSM_INLINE T real(T a) {
 template <class T>
 SSM_INLINE T real(Complex<T> a) {
   return a.re;
+}
+
+// Kept finite, because a decay of zero has a gradient of zero, which is then multiplied by its rate.
+template <class T>
+SSM_INLINE T rate_of(T A) {
+  const T rate = A * kLog2E;
+  return rate < -FLT_MAX ? splat(-FLT_MAX) : rate;
+}
+
+template <class T>
+SSM_INLINE Complex<T> rate_of(Complex<T> A) {
+  return {rate_of(A.re), rate_of(A.im)};
 }
 
 template <class T>

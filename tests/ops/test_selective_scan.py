@@ -12,7 +12,7 @@ from tests.contract.cases import Case, over
 from tests.contract.descriptions.selective_scan import OP
 from tests.contract.observers import peak_bytes
 from tests.contract.running import differentiate
-from tests.contract.tolerance import assert_meets_contract, expect
+from tests.contract.tolerance import Expectation, assert_meets_contract, expect
 
 
 def case_of(variant, extras=False, precision="float32", **sizes):
@@ -121,6 +121,13 @@ def _threads(request):
 )
 def test_every_way_to_share_the_work_between_threads(case, cpu_backend):
     expect(case).check(layouts.run_in_layout(case, cpu_backend, layouts.time_first))
+
+
+def test_the_fastest_decay_gives_finite_results(fused_backend):
+    case = case_of("gated", extras=True, batch=1, length=5)
+    drawn = case.draw()
+    drawn["A"][0, 0] = torch.finfo(torch.float32).min
+    Expectation(case, drawn).check(layouts.run_in_layout(case, fused_backend, layouts.time_last, drawn))
 
 
 def test_a_nan_in_a_frequency_reaches_the_output(backend):

@@ -86,13 +86,6 @@ def test_length_1(case, layout, monkeypatch):
     monkeypatch.undo()
 
 
-def test_the_fastest_decay_survives_the_steps_past_the_end():
-    case = Case(OP, "gated", states=True).resized(batch=1, length=5)
-    drawn = case.draw()
-    drawn["A"][0, 0] = torch.finfo(torch.float32).min
-    Expectation(case, drawn).check(layouts.run_in_layout(case, TRITON, layouts.time_last, drawn))
-
-
 def plan(batch, length, channels, state, adjoint):
     tokens = [(channels * length, length, 1)] * (7 if adjoint else 4)
     coefficients = [(state * length, state * length, length, 1, 0)] * (4 if adjoint else 2)
