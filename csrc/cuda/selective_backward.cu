@@ -67,7 +67,8 @@ SSM_INLINE StripGradients finish_tokens(const BackwardShared<Element>& shared, f
     const auto token =
         token_gradients<float>({d_drives[i], d_steps[i]}, u[i], {steps[i], slopes[i]}, D, d_y[i]);
     d.u[i] = token.u, d.delta[i] = token.delta, d.z[i] = (y[i] + D * u[i]) * d_z_factors[i];
-    d.bias += token.delta;
+    // A step past the end has no slope, but its sums can be infinite.
+    if (slopes[i] != 0.0f) d.bias += token.delta;
   }
   return d;
 }
