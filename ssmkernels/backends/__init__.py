@@ -13,6 +13,9 @@ BACKENDS = ("cuda", "triton", "cpu", "reference")
 FUSED_BACKENDS_OF = {
     "causal_conv1d_fn": ("triton", "cpu"),
     "causal_conv1d_update": ("triton", "cpu"),
+    "fft_conv": ("cuda", "triton", "cpu"),
+    "s4d_conv": ("triton", "cpu"),
+    "s4d_kernel": ("triton", "cpu"),
     "s5_scan": ("triton", "cpu"),
     "selective_scan_fn": ("cuda", "triton", "cpu"),
     "selective_state_update": ("triton", "cpu"),

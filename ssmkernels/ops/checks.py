@@ -1,6 +1,7 @@
 """Argument checks shared by all ops. Each error names the argument, what it was and what was expected."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 
@@ -31,6 +32,16 @@ def check_shape(name: str, tensor: torch.Tensor, *shapes: Sequence[int]) -> None
             return
     expected = " or ".join(str(tuple(shape)) for shape in shapes)
     raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {expected}")
+
+
+def check_traced_dtypes(problem: Any, any_precision: Collection[str] = ()) -> None:
+    """Check that a traced program's tensors are float32, or for those named any dtype of the kernels.
+
+    A gradient must have the dtype that the program gave its argument, so none may be converted.
+    """
+    for name, value in zip(problem._fields, problem, strict=True):
+        if isinstance(value, torch.Tensor):
+            check_tensor(name, value, FLOATS[:3] if name in any_precision else FLOATS[:1])
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """A forward and a backward kernel as one differentiable operator, for eager and for traced calls."""
 
+import functools
 import importlib
 import typing
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     bool: "bool",
+    int: "SymInt",
     Sequence[int]: "int[]",
 }
 
@@ -56,7 +58,7 @@ class FusedOp:
         recheck: checks a problem that a traced program rebuilt from new inputs, and restores its form. It
             keeps none of the public function's checks, and no conversion that its example did not need.
         allocate_outputs: takes a problem, the back end's module, `return_last_state` and `train`.
-        allocate_gradients: takes a problem.
+        allocate_gradients: takes a problem. By default each gradient is laid out like its tensor.
     """
 
     def __init__(
@@ -66,8 +68,9 @@ class FusedOp:
         gradients_type: Any,
         recheck: Callable[[Any], Any],
         allocate_outputs: Callable[[Any, ModuleType, bool, bool], Outputs],
-        allocate_gradients: Callable[[Any], Any],
+        allocate_gradients: Callable[[Any], Any] | None = None,
     ) -> None:
+        allocate_gradients = allocate_gradients or functools.partial(_like_their_tensors, gradients_type)
         self._name, self._problem_type, self._recheck = name, problem_type, recheck
         self._allocate_outputs, self._allocate_gradients = allocate_outputs, allocate_gradients
         self._kernels = KernelModules(problem_type.__module__.rpartition(".")[0])
@@ -183,6 +186,16 @@ class FusedOp:
     ) -> Any:
         gradients = self._differentiate(ctx, d_out, d_last_state, eager=False)
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+def no_checkpoints(like: Tensor, train: bool) -> Tensor | None:
+    """For a backward pass that needs only the inputs. It would take None for checkpoints yet to be made."""
+    return like.new_empty(0) if train else None
+
+
+def _like_their_tensors(gradients_type: Any, problem: Any) -> Any:
+    tensors = problem[: len(gradients_type._fields)]
+    return gradients_type._make([None if tensor is None else torch.empty_like(tensor) for tensor in tensors])
 
 
 def schema_types(named_tuple: Any) -> dict[str, str]:

@@ -1,13 +1,12 @@
 """The fused short convolution: its buffers and its operator."""
 
 from types import ModuleType
-from typing import Any
 
 import torch
 
 from ssmkernels.ops.causal_conv1d.arguments import recheck
 from ssmkernels.ops.causal_conv1d.problem import Gradients, Problem
-from ssmkernels.ops.fused import FusedOp, Outputs
+from ssmkernels.ops.fused import FusedOp, Outputs, no_checkpoints
 
 
 def _allocate_outputs(
@@ -18,15 +17,7 @@ def _allocate_outputs(
     if return_final_states:
         (batch, channels, _), kept = x.shape, problem.weight.shape[1] - 1
         final_states = x.new_empty_strided((batch, channels, kept), (kept * channels, 1, channels))
-    # The backward pass needs only the inputs, but would take None for checkpoints that are yet to be made.
-    return Outputs(torch.empty_like(x), final_states, x.new_empty(0) if train else None)
+    return Outputs(torch.empty_like(x), final_states, no_checkpoints(x, train))
 
 
-def _allocate_gradients(problem: Problem) -> Gradients:
-    tensors: Any = problem[: len(Gradients._fields)]
-    return Gradients._make([None if tensor is None else torch.empty_like(tensor) for tensor in tensors])
-
-
-convolve = FusedOp(
-    "causal_conv1d_fn", Problem, Gradients, recheck, _allocate_outputs, _allocate_gradients
-).run
+convolve = FusedOp("causal_conv1d_fn", Problem, Gradients, recheck, _allocate_outputs).run

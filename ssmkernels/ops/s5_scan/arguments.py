@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ssmkernels.ops.checks import FLOATS, FLOATS_OR_COMPLEX, INTEGERS, check_choice, check_shape, check_tensor
+from ssmkernels.ops.checks import FLOATS, INTEGERS, check_choice, check_shape, check_tensor
+from ssmkernels.ops.modes import check_complex
 from ssmkernels.ops.operators import as_pairs, dense
 from ssmkernels.ops.s5_scan.problem import DIRECTIONS, Problem, count_groups, state_shape
 
@@ -28,7 +29,7 @@ def make_problem(
     device = x.device
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
 
-    _check_complex("Lambda", Lambda, shape[2:], device)
+    check_complex("Lambda", Lambda, shape[2:], device)
     if Lambda.dtype != torch.complex64 or dtype != torch.float32 or not Lambda.is_contiguous():
         Lambda = dense(as_pairs(Lambda), dtype)
     check_tensor("step", step, FLOATS, device)
@@ -40,7 +41,7 @@ def make_problem(
         check_tensor("step_scale", step_scale, FLOATS, device)
         step_scale = _scale_for_each_token(step_scale, shape[:-2], dtype)
     if initial_state is not None:
-        _check_complex("initial_state", initial_state, (shape[0], *state_shape(x, directions)), device)
+        check_complex("initial_state", initial_state, (shape[0], *state_shape(x, directions)), device)
         initial_state = dense(as_pairs(initial_state), dtype)
     if seq_idx is not None:
         check_tensor("seq_idx", seq_idx, INTEGERS, device)
@@ -90,12 +91,6 @@ def _directions(direction: str | Sequence[str], groups: int) -> tuple[int, ...]:
     for name in direction:
         check_choice("direction", name, DIRECTIONS)
     return tuple(DIRECTIONS[name] for name in direction)
-
-
-def _check_complex(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device) -> None:
-    """Check a complex argument, given as such or as real pairs of `shape`."""
-    check_tensor(name, tensor, FLOATS_OR_COMPLEX, device)
-    check_shape(name, tensor, shape[:-1] if tensor.is_complex() else shape)
 
 
 def _scale_for_each_token(scale: Tensor, tokens: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -1,11 +1,11 @@
 """The S5 scan in plain PyTorch."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ssmkernels.ops.modes import from_pairs, to_pairs, zero_order_hold
 from ssmkernels.ops.operators import as_pairs
 from ssmkernels.ops.s5_scan.problem import BACKWARD, FORWARD, Problem, count_groups, state_shape
 
@@ -22,17 +22,17 @@ def scan(problem: Problem) -> tuple[Tensor, Tensor]:
         if way & problem.directions[group % len(problem.directions)]
     ]
 
-    x = _complex(problem.x.to(problem.step.dtype)).reshape(batch, length, groups, state)
+    x = from_pairs(problem.x.to(problem.step.dtype)).reshape(batch, length, groups, state)
     delta = problem.step.reshape(groups, state)
     if problem.step_scale is not None:
         delta = problem.step_scale.reshape(batch, length, groups, 1) * delta
     decay, gain = _discretize(
-        _complex(as_pairs(problem.Lambda)).reshape(groups, state), delta, problem.bilinear
+        from_pairs(as_pairs(problem.Lambda)).reshape(groups, state), delta, problem.bilinear
     )
     if problem.initial_state is None:
         initial = x.new_zeros(batch, len(scans), state)
     else:
-        initial = _complex(problem.initial_state).reshape(batch, len(scans), state)
+        initial = from_pairs(problem.initial_state).reshape(batch, len(scans), state)
 
     def in_scan_order(tensor: Tensor, sources: Sequence[int]) -> Tensor:
         """One slice of the third axis for each scan, with time reversed for those that run backward."""
@@ -53,30 +53,14 @@ def scan(problem: Problem) -> tuple[Tensor, Tensor]:
     # An empty sequence still has to depend on its inputs, so that they get zero gradients.
     out = in_scan_order(torch.stack(states[1:], dim=1), range(len(scans))) if length else drive
     return (
-        _pairs(out).reshape(batch, length, *shape).to(problem.x.dtype),
-        _pairs(states[-1]).reshape(batch, *shape),
+        to_pairs(out).reshape(batch, length, *shape).to(problem.x.dtype),
+        to_pairs(states[-1]).reshape(batch, *shape),
     )
-
-
-def _complex(pairs: Tensor) -> Tensor:
-    return torch.complex(pairs[..., 0], pairs[..., 1])
-
-
-def _pairs(numbers: Tensor) -> Tensor:
-    # Not view_as_real, whose backward refuses a gradient that starts at an odd offset.
-    return torch.stack([numbers.real, numbers.imag], dim=-1)
 
 
 def _discretize(Lambda: Tensor, delta: Tensor, bilinear: bool) -> tuple[Tensor, Tensor]:
     """The decay a and the gain b of h ← a·h + b·x."""
+    if not bilinear:
+        return zero_order_hold(Lambda, delta)
     z = delta * Lambda
-    if bilinear:
-        return (1 + z / 2) / (1 - z / 2), delta / (1 - z / 2)
-    # (e^z - 1) / Λ is 0/0 at Λ = 0, and its derivative cancels near there, so small z takes the series.
-    small = z.abs() < 0.25
-    near = torch.where(small, z, 0)
-    series = torch.zeros_like(z)
-    for power in reversed(range(13)):
-        series = series * near + 1 / math.factorial(power + 1)
-    decay = torch.exp(z)
-    return decay, torch.where(small, delta * series, (decay - 1) / torch.where(small, 1, Lambda))
+    return (1 + z / 2) / (1 - z / 2), delta / (1 - z / 2)

@@ -1,7 +1,6 @@
 """The fused selective scan: its buffers and its operator."""
 
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -23,9 +22,4 @@ def _allocate_outputs(problem: Problem, kernels: ModuleType, return_last_state: 
     return Outputs(out, last_state, checkpoints)
 
 
-def _allocate_gradients(problem: Problem) -> Gradients:
-    tensors: Any = problem[: len(Gradients._fields)]
-    return Gradients._make([None if tensor is None else torch.empty_like(tensor) for tensor in tensors])
-
-
-scan = FusedOp("selective_scan_fn", Problem, Gradients, recheck, _allocate_outputs, _allocate_gradients).run
+scan = FusedOp("selective_scan_fn", Problem, Gradients, recheck, _allocate_outputs).run

@@ -1,0 +1,38 @@
+"""The two fused ways to compute S4D's map, and the choice between them."""
+
+import torch
+from torch import Tensor
+
+from ssmkernels.ops import fft_conv, s4d_kernel
+from ssmkernels.ops.s4d_conv import fused
+from ssmkernels.ops.s4d_conv.arguments import is_readable
+from ssmkernels.ops.s4d_conv.problem import Problem
+
+
+def run(
+    problem: Problem, rate: Tensor | None, backend: str, return_last_state: bool
+) -> tuple[Tensor, Tensor]:
+    """The output and, if it is asked for, the last state. `rate` has one value for each row."""
+    # A state costs the FFT as much as the whole scan does.
+    if problem.initial_state is None and not return_last_state:
+        rates, filter_of_row = rate, None
+        if rate is not None and is_readable(rate) and not rate.requires_grad:
+            rates, filter_of_row = torch.unique(rate, return_inverse=True)
+        if rate is None or filter_of_row is not None:
+            if fft_is_faster(problem, 1 if rates is None else len(rates), backend):
+                return _by_fft(at_rate(problem, rates), filter_of_row), None  # type: ignore[return-value]
+    return fused.scan(at_rate(problem, rate), backend, return_last_state)
+
+
+def at_rate(problem: Problem, rate: Tensor | None) -> Problem:
+    return problem if rate is None else problem._replace(step=rate[:, None] * problem.step)
+
+
+def fft_is_faster(problem: Problem, filters: int, backend: str) -> bool:
+    return backend == "cpu" and problem.u.shape[0] >= 2 * filters
+
+
+def _by_fft(problem: Problem, filter_of_row: Tensor | None) -> Tensor:
+    u = problem.u
+    kernel = s4d_kernel.generate(s4d_kernel.Problem(problem.A, problem.C, problem.step, u.shape[2]))
+    return fft_conv.convolve(fft_conv.Problem(u, kernel, problem.skip, problem.gate, filter_of_row))
