@@ -17,6 +17,7 @@ class Argument:
     axes: Axes
     draw: Draw = torch.randn
     free_dims: tuple[int, ...] = ()  # Those whose size it chooses itself, so that no size is wrong.
+    stands_for_size: bool = False  # Whether an adapter passes on only its size, which tracing can then vary.
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +58,25 @@ class Op:
     # Whether its state is the last few inputs, in their dtype, and not a float32 summary of them all.
     state_holds_inputs: bool = False
     negative_ids_are_padding: bool = False
+    out_is_float32: bool = False  # Whether the output is, whatever the main input's dtype.
+    memory_limit_on: Mapping[str, float] = field(default_factory=dict)  # The back ends with another limit.
+    positive: tuple[str, ...] = ()  # The arguments whose NaN is refused where Python can see it.
 
     def spell(self, keyword):
         return self.spellings.get(keyword, keyword)
+
+
+def sequence_axes(channel_last):
+    return ("batch", "length", "channels") if channel_last else ("batch", "channels", "length")
+
+
+def with_channels_last(function):
+    """Takes and gives (batch, length, channels), so that contiguous tensors have a linear layer's layout."""
+
+    def adapted(**arguments):
+        results = function(
+            **{name: v.mT if name in ("x", "u", "gate") else v for name, v in arguments.items()}
+        )
+        return (results[0].mT, results[1]) if isinstance(results, tuple) else results.mT
+
+    return adapted

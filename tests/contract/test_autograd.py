@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ssmkernels
 from tests.contract.cases import main_cases, over
-from tests.contract.running import as_leaves, differentiate, random_gradient, run
+from tests.contract.running import as_leaves, differentiate, is_differentiable, random_gradient, run
 from tests.contract.tolerance import GRADIENT_BOUND, assert_same_bits, expect, relative_error, widen
 
 
@@ -56,9 +56,8 @@ class Layer(torch.nn.Module):
 @over(main_cases())
 def test_distributed_data_parallel(case, backend):
     inputs = case.inputs(backend)
-    layer = Layer(
-        case.bind(), {name: inputs.pop(name) for name in list(inputs) if "batch" not in case.axes(name)}
-    )
+    shared = [name for name in inputs if "batch" not in case.axes(name) and is_differentiable(inputs[name])]
+    layer = Layer(case.bind(), {name: inputs.pop(name) for name in shared})
     model = torch.nn.parallel.DistributedDataParallel(layer)
     # DDP reports a parameter that got no gradient at the start of the next step.
     for _ in range(2):

@@ -16,6 +16,10 @@ FAULTS = {
 }
 
 
+def tensor_names(case):
+    return {name for name, argument in case.arguments.items() if not argument.stands_for_size}
+
+
 def assert_refused(case, inputs, name, was):
     with pytest.raises(
         (TypeError, ValueError), match=rf"^{case.op.spell(name)} .*{re.escape(was)}.*expected"
@@ -28,15 +32,15 @@ def assert_refused(case, inputs, name, was):
 def test_wrong_kind_of_argument(case, fault, backend):
     spoil, was = FAULTS[fault]
     inputs = case.inputs(backend)
-    for name, tensor in inputs.items():
-        assert_refused(case, inputs | {name: spoil(tensor)}, name, was)
+    for name in tensor_names(case):
+        assert_refused(case, inputs | {name: spoil(inputs[name])}, name, was)
 
 
 @over(all_cases(states=True, packed=True))
 def test_each_axis_of_each_argument_is_checked(case, backend):
     inputs = case.inputs(backend)
     # The main input sets the sizes that the others must have.
-    for name in inputs.keys() - {case.main_input}:
+    for name in tensor_names(case) - {case.main_input}:
         for dim, size in enumerate(inputs[name].shape):
             if dim in case.arguments[name].free_dims:
                 continue
@@ -52,7 +56,7 @@ def test_each_axis_of_each_argument_is_checked(case, backend):
 def test_argument_on_another_device(case, backend):
     inputs = case.inputs(backend)
     elsewhere = "meta" if backend.device.type == "cpu" else "cpu"
-    for name in inputs.keys() - {case.main_input}:
+    for name in tensor_names(case) - {case.main_input}:
         with pytest.raises(
             ValueError, match=f"^{case.op.spell(name)} .*{elsewhere}.*expected.*{backend.device}"
         ):

@@ -25,7 +25,8 @@ def test_peak_memory(case, fused_backend):
     peak = total_bytes(inputs.values()) + peak_bytes(work, fused_backend.device)
     incoming = [result for name, result in results.items() if not name.startswith("d_")]
     unavoidable = total_bytes([*inputs.values(), *results.values(), *incoming])
-    assert unavoidable / 2 < peak <= case.op.memory_limit * unavoidable
+    limit = case.op.memory_limit_on.get(fused_backend.name, case.op.memory_limit)
+    assert unavoidable / 2 < peak <= limit * unavoidable
 
 
 @over(main_cases())

@@ -36,6 +36,10 @@ def assert_other_rows_unchanged(case, results, clean):
 def test_nan_in_an_argument(case, name, backend):
     drawn = case.draw()
     drawn[name] = with_nan(drawn[name], case.axes(name))
+    if name in case.op.positive:
+        with pytest.raises(ValueError, match=f"^{name} .*nan"):
+            case.bind()(**drawn)
+        return
     results = differentiate(case.bind(), case.inputs(backend, drawn))
     reached = Expectation(case, drawn).exact["out"].isnan()
     assert reached.any()

@@ -78,7 +78,7 @@ class Expectation:
     def _dtype(self, name):
         if name == "last_state" and self._case.op.state_holds_inputs:
             return self._dtype("out")
-        if name == "last_state":
+        if name == "last_state" or (name == "out" and self._case.op.out_is_float32):
             return torch.complex64 if self.exact[name].is_complex() else torch.float32
         return self._given[self._case.main_input if name == "out" else name.removeprefix("d_")].dtype
 

@@ -15,7 +15,7 @@ def _allocate_outputs(problem: Problem, kernels: ModuleType, return_last_state: 
     last_state = A.new_empty(batch, *A.shape) if return_last_state else None
     checkpoints = None
     if train:
-        # The first stretch starts from the initial state and gets no checkpoint, so short sequences need none.
+        # The first stretch starts from the initial state, so short sequences need no checkpoint.
         later_stretches = torch.sym_max(length - 1, 0) // kernels.CHECKPOINT_STEPS
         checkpoints = A.new_empty(batch * later_stretches * A.numel() + SPARE_CHECKPOINT_FLOATS)
     return Outputs(torch.empty_like(u), last_state, checkpoints)

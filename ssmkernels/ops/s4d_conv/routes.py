@@ -1,5 +1,7 @@
 """The two fused ways to compute S4D's map, and the choice between them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,18 +11,17 @@ from ssmkernels.ops.s4d_conv.arguments import is_readable
 from ssmkernels.ops.s4d_conv.problem import Problem
 
 
-def run(
-    problem: Problem, rate: Tensor | None, backend: str, return_last_state: bool
-) -> tuple[Tensor, Tensor]:
+def run(problem: Problem, rate: Tensor | None, backend: str, return_last_state: bool) -> tuple[Tensor, Any]:
     """The output and, if it is asked for, the last state. `rate` has one value for each row."""
-    # A state costs the FFT as much as the whole scan does.
-    if problem.initial_state is None and not return_last_state:
-        rates, filter_of_row = rate, None
-        if rate is not None and is_readable(rate) and not rate.requires_grad:
-            rates, filter_of_row = torch.unique(rate, return_inverse=True)
-        if rate is None or filter_of_row is not None:
-            if fft_is_faster(problem, 1 if rates is None else len(rates), backend):
-                return _by_fft(at_rate(problem, rates), filter_of_row), None  # type: ignore[return-value]
+    # A state would cost the FFT as much as the whole scan does.
+    from_rest = problem.initial_state is None and not return_last_state
+    if from_rest and rate is None and fft_is_faster(problem, 1, backend):
+        return _by_fft(problem, None), None
+    # Rows with the same rate share a filter, which leaves them no gradient of their own for that rate.
+    if from_rest and rate is not None and backend == "cpu" and is_readable(rate) and not rate.requires_grad:
+        rates, filter_of_row = torch.unique(rate, return_inverse=True)
+        if fft_is_faster(problem, len(rates), backend):
+            return _by_fft(at_rate(problem, rates), filter_of_row), None
     return fused.scan(at_rate(problem, rate), backend, return_last_state)
 
 

@@ -37,8 +37,7 @@ def checked_modes(
     check_tensor("A", A, FLOATS_OR_COMPLEX, device)
     pairs = as_pairs(A)
     if pairs.ndim != 3 or pairs.shape[0] != channels or pairs.shape[2] != 2:
-        raise ValueError(
-            f"A has shape {tuple(A.shape)}; expected complex ({channels}, modes) or real ({channels}, modes, 2)"
-        )
+        expected = f"complex ({channels}, modes) or real ({channels}, modes, 2)"
+        raise ValueError(f"A has shape {tuple(A.shape)}; expected {expected}")
     check_complex("C", C, pairs.shape, device)
     return dense(pairs, dtype), dense(as_pairs(C), dtype)

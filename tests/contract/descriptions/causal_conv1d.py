@@ -3,24 +3,18 @@
 import torch
 
 import ssmkernels
-from tests.contract.description import Argument, Op, Variant
-
-
-def _convolve_channel_last(x, **arguments):
-    """Takes and gives (batch, length, channels), so that contiguous tensors have Mamba's layout."""
-    results = ssmkernels.causal_conv1d_fn(x.mT, **arguments)
-    return (results[0].mT, results[1]) if isinstance(results, tuple) else results.mT
+from tests.contract.description import Argument, Op, Variant, sequence_axes, with_channels_last
 
 
 def _variant(width=4, channel_last=False, bias=True, activation="silu"):
-    sequence = ("batch", "length", "channels") if channel_last else ("batch", "channels", "length")
+    sequence = sequence_axes(channel_last)
     arguments = {"x": Argument(sequence), "weight": Argument(("channels", width), free_dims=(1,))}
     return Variant(
         arguments | {"bias": Argument(("channels",))} if bias else arguments,
         out_axes=sequence,
         options={"activation": activation},
         state=Argument(("batch", "channels", width - 1)),
-        function=_convolve_channel_last if channel_last else None,
+        function=with_channels_last(ssmkernels.causal_conv1d_fn) if channel_last else None,
     )
 
 
