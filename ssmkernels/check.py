@@ -47,6 +47,31 @@ def _mamba_step_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     return step, [torch.randn(1, 1, 19), torch.randn(1, 38, 4), torch.randn(1, 38, 16)]
 
 
+def _fft_conv_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
+    def convolve(u: Tensor, kernel: Tensor, skip: Tensor, gate: Tensor) -> Tensor:
+        return ssmkernels.fft_conv(u, kernel, skip=skip, gate=gate)
+
+    return convolve, [torch.randn(2, 19, 75), torch.randn(19, 75), torch.randn(19), torch.randn(2, 19, 75)]
+
+
+def _s4d_modes() -> list[Tensor]:
+    A = torch.stack([-torch.rand(19, 5), 10 * torch.randn(19, 5)], dim=-1)
+    return [A, torch.randn_like(A), 0.1 * torch.rand(19)]
+
+
+def _s4d_kernel_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
+    return functools.partial(ssmkernels.s4d_kernel, length=75), _s4d_modes()
+
+
+def _s4d_conv_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
+    """With a state, which takes the scan. The other route is made of the last two ops."""
+
+    def scan(state: Tensor, *others: Tensor) -> Tensor:
+        return ssmkernels.s4d_conv(*others, initial_state=state)
+
+    return scan, [torch.randn(2, 19, 5, 2), torch.randn(2, 19, 75), *_s4d_modes()]
+
+
 def _s5_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
     """Both directions, at sizes that fill neither a vector nor a tile."""
     Lambda = torch.stack([-torch.rand(19), 10 * torch.randn(19)], dim=-1)
@@ -64,6 +89,9 @@ def _selective_scan_example() -> tuple[Callable[..., Tensor], list[Tensor]]:
 _EXAMPLES = {
     "causal_conv1d_fn": _causal_conv1d_example,
     "causal_conv1d_update": _causal_conv1d_update_example,
+    "fft_conv": _fft_conv_example,
+    "s4d_conv": _s4d_conv_example,
+    "s4d_kernel": _s4d_kernel_example,
     "s5_scan": _s5_scan_example,
     "selective_scan_fn": _selective_scan_example,
     "selective_state_update": _selective_state_update_example,
