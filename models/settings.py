@@ -12,7 +12,8 @@ class Settings:
     """A frozen dataclass whose fields are checked against their annotations.
 
     Values come from command lines and JSON files, where a wrong type such as the text "false" would
-    otherwise pass unnoticed. A field is an int, a float, a bool, a Literal or a tuple of those.
+    otherwise pass unnoticed. A field is an int, a float, a bool, a Literal or a tuple of those. A tuple
+    of any length holds at least one.
     """
 
     def __post_init__(self) -> None:
@@ -36,6 +37,8 @@ def _conforms(value: object, annotation: Any) -> bool:
     if get_origin(annotation) is Literal:
         return value in options
     if get_origin(annotation) is tuple:
+        if options[-1] is ... and isinstance(value, list | tuple):
+            options = options[:1] * max(len(value), 1)
         return (
             isinstance(value, list | tuple)
             and len(value) == len(options)
@@ -54,4 +57,4 @@ def _describe(annotation: Any) -> str:
         return f"one of {', '.join(map(repr, options))}"
     if get_origin(annotation) is tuple:
         return f"[{', '.join(map(_describe, options))}]"
-    return _TYPE_NAMES[annotation]
+    return "..." if annotation is ... else _TYPE_NAMES[annotation]

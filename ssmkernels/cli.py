@@ -70,11 +70,15 @@ def _make_parser() -> argparse.ArgumentParser:
     add(
         "data", type=Path, help="a CSV file, plain or .gz, with a date column and one column for each variate"
     )
-    add("--model", required=True, help="the forecaster: decompssm or dtmamba")
+    add("--model", required=True, help="the forecaster: decompssm, dtmamba or timessm")
     add("--horizon", type=int, required=True, help="rows to forecast")
     add("--out", type=Path, required=True, help="the checkpoint's folder")
     add("--overwrite", action="store_true", help="replace a checkpoint that is already in that folder")
-    add("--lookback", type=int, default=96, help="rows that each forecast reads (default: %(default)s)")
+    add(
+        "--lookback",
+        type=int,
+        help="rows that each forecast reads (default: 96, or 1024 for the published preset)",
+    )
     add(
         "--split",
         default="0.7,0.1,0.2",
@@ -84,7 +88,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add(
         "--preset",
         default="default",
-        help="the model's settings and recipe: default, or authors for decompssm",
+        help="the model's settings and recipe: default, authors for decompssm, or published for timessm",
     )
     add(
         "--set",
@@ -109,7 +113,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def _setting(text: str) -> tuple[str, Any]:
-    """KEY=VALUE, where the value is a number, true, false, a pair such as 0.01,0.1, or a word."""
+    """KEY=VALUE, where the value is a number, true, false, a list such as 0.01,0.1, or a word."""
     key, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")

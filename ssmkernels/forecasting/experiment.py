@@ -1,7 +1,7 @@
 """One run of `ssmkernels train`: from a table's file to test scores and a checkpoint."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ssmkernels.forecasting.splits import Split, split_rows
 from ssmkernels.forecasting.tables import Table, read_table
 from ssmkernels.forecasting.training import evaluate, fit
 from ssmkernels.forecasting.windows import Panel, Windows
-from ssmkernels.models.recipes import FAMILIES, configure
+from ssmkernels.models.recipes import FAMILIES, Recipe, configure
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Experiment:
     model: str
     horizon: int
     out: Path
-    lookback: int
+    lookback: int | None
     split: str
     preset: str
     settings: Mapping[str, Any]
@@ -41,9 +41,11 @@ def run_experiment(experiment: Experiment) -> None:
     """Train, print the test scores and save the checkpoint. Every argument is checked before training."""
     table = read_table(experiment.data)
     rows, variates = table.frame.shape
-    lookback, horizon = experiment.lookback, experiment.horizon
-    sizes = {"lookback": lookback, "horizon": horizon, "variates": variates}
+    sizes = {"horizon": experiment.horizon, "variates": variates}
+    if experiment.lookback is not None:
+        sizes["lookback"] = experiment.lookback
     config, recipe = configure(experiment.model, experiment.preset, **sizes, **experiment.settings)
+    family, lookback, horizon = FAMILIES[experiment.model], config.lookback, config.horizon
     split = split_rows(experiment.split, rows, lookback, horizon)
     _check_targets(table, split, lookback)
     scaler = Scaler.fit(table.frame.iloc[: split.training.stop])
@@ -51,25 +53,28 @@ def run_experiment(experiment: Experiment) -> None:
     accelerator = make_accelerator(experiment.device, experiment.log_with, experiment.out / "logs")
     prepare_folder(experiment.out, experiment.overwrite)
 
-    panel = Panel([values.to(accelerator.device)])
-    training, validation, test = (Windows(panel, [span], lookback, horizon) for span in split)
+    series = values.to(accelerator.device).split(1 if family.univariate else variates, dim=1)
+    panel = Panel(series)
+    training, validation, test = (Windows(panel, [span] * len(series), lookback, horizon) for span in split)
+    counts = [len(windows) // len(series) for windows in (training, validation, test)]
     # Each process draws its own dropout masks. All of them start from the first one's weights.
     torch.manual_seed(experiment.seed + accelerator.process_index)
-    model = FAMILIES[experiment.model].model(config).to(accelerator.device)
+    model = family.model(config).to(accelerator.device)
     accelerator.print(f"{experiment.data}: {rows:,} rows of {variates:,} variates.", *table.notes(), sep="\n")
     accelerator.print(
-        f"Training {experiment.model} ({experiment.preset}) on {accelerator.device}, with {len(training):,} "
-        f"windows for training, {len(validation):,} for validation and {len(test):,} for the test.",
+        f"Training {experiment.model} ({experiment.preset}) on {accelerator.device}, with {counts[0]:,} "
+        f"windows for training, {counts[1]:,} for validation and {counts[2]:,} for the test.",
+        *_limits(recipe, len(training), len(validation), family.univariate),
+        sep="\n",
         flush=True,
     )
 
     accelerator.init_trackers("ssmkernels", _as_hyperparameters({**asdict(config), **asdict(recipe)}))
     result = fit(model, training, validation, recipe, accelerator, experiment.seed)
-    scores = evaluate(model, test, recipe, accelerator)
+    scores = replace(evaluate(model, test, recipe, accelerator), windows=counts[2])
     accelerator.log({f"test_{name}": value for name, value in asdict(scores).items()}, step=result.best_epoch)
-    accelerator.print(
-        f"Best epoch: {result.best_epoch}, with validation MSE {min(result.validation_mse):.4f}."
-    )
+    measure, error = result.validation[result.best_epoch - 1].criterion()
+    accelerator.print(f"Best epoch: {result.best_epoch}, with validation {measure} {error:.4f}.")
     _print_scores(accelerator, experiment.model, scores)
 
     record = {
@@ -77,7 +82,7 @@ def run_experiment(experiment: Experiment) -> None:
         "recipe": asdict(recipe),
         "seed": experiment.seed,
         "split": [span.stop for span in split],
-        **asdict(result),
+        **result.record(),
         "test": asdict(scores),
     }
     if accelerator.is_main_process:
@@ -93,18 +98,39 @@ def _check_targets(table: Table, split: Split, lookback: int) -> None:
             raise ValueError(f"every value to forecast in the {name} rows is blank; change --split")
 
 
+def _limits(recipe: Recipe, training: int, validation: int, univariate: bool) -> list[str]:
+    """A line for each part whose samples the recipe does not use in full."""
+    samples = "samples, each a window of one variate" if univariate else "windows"
+    parts = [
+        ("Each epoch", recipe.epoch_samples, training),
+        ("Validation", recipe.validation_samples, validation),
+    ]
+    return [
+        f"{part} draws {limit:,} of its {count:,} {samples}."
+        for part, limit, count in parts
+        if 0 < limit < count
+    ]
+
+
 def _as_hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
     """TensorBoard takes only numbers and text."""
     return {name: str(value) if isinstance(value, tuple) else value for name, value in settings.items()}
 
 
 def _print_scores(accelerator: Accelerator, model_name: str, scores: Scores) -> None:
+    errors = scores.errors()
+
+    def row(name: str, cells: Iterable[str]) -> str:
+        aligned = (cell.rjust(max(len(measure), 8)) for cell, measure in zip(cells, errors, strict=True))
+        return " ".join([name.ljust(12), *aligned])
+
     accelerator.print(
         f"\nTest errors over {scores.windows:,} windows, in standardised units:",
-        f"{'':12} {'MSE':>8} {'MAE':>8}",
-        f"{model_name:12} {scores.mse:8.4f} {scores.mae:8.4f}",
-        f"{'naive':12} {scores.naive_mse:8.4f} {scores.naive_mae:8.4f}\n",
+        row("", errors),
+        row(model_name, (f"{error:.4f}" for error, _ in errors.values())),
+        row("naive", (f"{error:.4f}" for _, error in errors.values())) + "\n",
         sep="\n",
     )
-    if scores.mse >= scores.naive_mse:
+    error, naive_error = errors[scores.criterion()[0]]
+    if error >= naive_error:
         accelerator.print("The model did not beat the naive forecast, which repeats the last value.")

@@ -1,4 +1,4 @@
-"""One optimisation step: forward, loss, backward and Adam."""
+"""One optimisation step: forward, loss, backward and AdamW."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from ssmkernels.forecasting.cuda_graph import GraphedStep
 from ssmkernels.forecasting.windows import Batch
-from ssmkernels.models.recipes import Recipe
+from ssmkernels.models.recipes import QuantileRecipe, Recipe
+from ssmkernels.models.timessm_objective import QuantileObjective
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -37,7 +38,7 @@ class TrainingStep:
         loss = step(Batch(history, target, valid))
 
     Args:
-        recipe: gives the loss and the starting learning rate.
+        recipe: gives the loss, the optimiser's settings and the starting learning rate.
         accelerator: adds its data parallelism and mixed precision.
         cuda_graph: whether a single CUDA device replays a graph for batches of the first one's shape.
     """
@@ -56,17 +57,20 @@ class TrainingStep:
 
         # Fused Adam refuses complex tensors. Plain Adam treats their two parts separately, as these views do.
         self._real_views = {p: torch.view_as_real(p.detach()) for p in self._parameters if p.is_complex()}
-        self._optimizer = torch.optim.Adam(
+        self._optimizer = torch.optim.AdamW(
             [self._real_views.get(parameter, parameter) for parameter in self._parameters],
             # A graph would freeze a number, but it reads a tensor at every replay.
             lr=torch.tensor(recipe.learning_rate, dtype=torch.float32, device=device),
+            betas=(0.9, recipe.beta2),
+            weight_decay=recipe.weight_decay,
             fused=True,
         )
-        self._objective = Objective(model, recipe.loss)
-        self._backward = Tensor.backward
+        self._objective = _make_objective(model, recipe)
+        self._gradient_clip = recipe.gradient_clip
+        self._backward, self._clip = Tensor.backward, nn.utils.clip_grad_norm_
         if accelerator is not None:
             self._objective, self._optimizer = accelerator.prepare(self._objective, self._optimizer)
-            self._backward = accelerator.backward
+            self._backward, self._clip = accelerator.backward, accelerator.clip_grad_norm_
             # float16's loss scaler waits for the device at every step.
             cuda_graph = cuda_graph and accelerator.num_processes == 1 and accelerator.scaler is None
         self._graphed = GraphedStep(self._run, device) if cuda_graph and self._on_cuda else None
@@ -85,9 +89,17 @@ class TrainingStep:
         self._backward(loss)
         for parameter, view in self._real_views.items():
             view.grad = None if parameter.grad is None else torch.view_as_real(parameter.grad)
+        if self._gradient_clip:
+            self._clip(self._optimizer.param_groups[0]["params"], self._gradient_clip)
         # Fused Adam runs the same either way, but it refuses a capture without this flag and warns of an
         # eager step with it.
         capturing = self._on_cuda and torch.cuda.is_current_stream_capturing()
         self._optimizer.param_groups[0]["capturable"] = capturing
         self._optimizer.step()
         return loss.detach()
+
+
+def _make_objective(model: Any, recipe: Recipe) -> nn.Module:
+    if isinstance(recipe, QuantileRecipe):
+        return QuantileObjective(model, recipe)
+    return Objective(model, recipe.loss)

@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -27,7 +28,19 @@ class DivergenceError(RuntimeError):
 @dataclass(frozen=True)
 class Fit:
     best_epoch: int
-    validation_mse: list[float]  # After each epoch.
+    validation: list[Scores]  # After each epoch.
+
+    @property
+    def validation_mse(self) -> list[float]:
+        return [scores.mse for scores in self.validation]
+
+    def record(self) -> dict[str, Any]:
+        """The best epoch, and each epoch's validation errors under the names that trackers get."""
+        epochs = [_validation_errors(scores) for scores in self.validation]
+        return {
+            "best_epoch": self.best_epoch,
+            **{name: [each[name] for each in epochs] for name in epochs[0]},
+        }
 
 
 def fit(
@@ -44,13 +57,13 @@ def fit(
     """
     step = TrainingStep(model, recipe, accelerator)
     generator = torch.Generator().manual_seed(seed)
+    if recipe.validation_samples:
+        validation = validation.thinned(recipe.validation_samples)
     error_limit = _DIVERGED_ERROR_RATIO * max(evaluate(model, validation, recipe, accelerator).mse, 1.0)
-    errors: list[float] = []
-    best_epoch, best_weights = 0, {}
+    history: list[Scores] = []
+    best_epoch, best_error, best_weights = 0, math.inf, {}
     for epoch in range(1, recipe.epochs + 1):
-        rate = recipe.learning_rate_in(epoch)
-        step.set_learning_rate(rate)
-        share = _shuffled_share(len(training), generator, accelerator)
+        share = _shuffled_share(len(training), recipe.epoch_samples, generator, accelerator)
         steps = math.ceil(len(share) / recipe.batch_size)
         with tqdm(
             desc=f"epoch {epoch}/{recipe.epochs}",
@@ -60,26 +73,31 @@ def fit(
         ) as progress:
             model.train()
             total = torch.zeros((), dtype=torch.float64, device=accelerator.device)
-            for batch in training.batches(share, recipe.batch_size):
+            for number, batch in enumerate(training.batches(share, recipe.batch_size)):
+                rate = recipe.learning_rate_in(epoch, number / steps)
+                step.set_learning_rate(rate)
                 total += step(batch)
                 progress.update()
             loss = accelerator.reduce(total, "mean").item() / steps
-            error = evaluate(model, validation, recipe, accelerator).mse
-            progress.set_postfix_str(f"loss {loss:.4f}, validation MSE {error:.4f}")
-        accelerator.log({"training_loss": loss, "validation_mse": error, "learning_rate": rate}, step=epoch)
+            scores = evaluate(model, validation, recipe, accelerator)
+            measure, error = scores.criterion()
+            progress.set_postfix_str(f"loss {loss:.4f}, validation {measure} {error:.4f}")
+        accelerator.log(
+            {"training_loss": loss, **_validation_errors(scores), "learning_rate": rate}, step=epoch
+        )
 
-        if not (math.isfinite(loss) and error < error_limit):
+        if not (math.isfinite(loss) and scores.mse < error_limit):
             raise DivergenceError(
                 f"training diverged in epoch {epoch}: the loss is {loss:.4g} and the validation MSE is "
-                f"{error:.4g}. Try a learning_rate below {recipe.learning_rate:g}"
+                f"{scores.mse:.4g}. Try a learning_rate below {recipe.learning_rate:g}"
             )
-        if error < min(errors, default=math.inf):
-            best_epoch, best_weights = epoch, copy.deepcopy(model.state_dict())
-        errors.append(error)
+        if error < best_error:
+            best_epoch, best_error, best_weights = epoch, error, copy.deepcopy(model.state_dict())
+        history.append(scores)
         if epoch - best_epoch >= recipe.patience:
             break
     model.load_state_dict(best_weights)
-    return Fit(best_epoch, errors)
+    return Fit(best_epoch, history)
 
 
 def evaluate(model: nn.Module, windows: Windows, recipe: Recipe, accelerator: Accelerator) -> Scores:
@@ -87,8 +105,14 @@ def evaluate(model: nn.Module, windows: Windows, recipe: Recipe, accelerator: Ac
     return score(model.eval(), windows, _SCORING_BATCH_RATIO * recipe.batch_size, accelerator)
 
 
-def _shuffled_share(count: int, generator: torch.Generator, accelerator: Accelerator) -> Tensor:
+def _validation_errors(scores: Scores) -> dict[str, float]:
+    measure, error = scores.criterion()
+    return {"validation_mse": scores.mse, f"validation_{measure.lower().replace(' ', '_')}": error}
+
+
+def _shuffled_share(count: int, limit: int, generator: torch.Generator, accelerator: Accelerator) -> Tensor:
     """This process's windows for an epoch. A few repeat so that all processes take equally many steps."""
     processes = accelerator.num_processes
-    positions = torch.arange(accelerator.process_index, math.ceil(count / processes) * processes, processes)
+    steps = math.ceil(min(count, limit or count) / processes)
+    positions = torch.arange(accelerator.process_index, steps * processes, processes)
     return torch.randperm(count, generator=generator)[positions % count]

@@ -1,5 +1,6 @@
 """Look-back windows with their targets, as views of series that stay on the device."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -48,6 +49,15 @@ class Windows:
 
     def __len__(self) -> int:
         return len(self._starts)
+
+    def thinned(self, count: int) -> "Windows":
+        """At most `count` of the windows with an observed target, and the same ones at every call."""
+        observed = self._valid.any(2).any(1)[self._starts].nonzero()[:, 0]
+        # An even stride could meet a season at one phase only.
+        chosen = torch.randperm(len(observed), generator=torch.Generator().manual_seed(0))[:count]
+        thinned = copy.copy(self)
+        thinned._starts = self._starts[observed[chosen.to(self.device)]]
+        return thinned
 
     def batches(self, indices: Tensor, batch_size: int) -> Iterator[Batch]:
         """The windows numbered `indices`, in that order. The last batch may be short."""
