@@ -4,6 +4,7 @@ Each step of the context is a token, and each step to forecast is a copy of one 
 blocks run once over all of them. The parameters have the author's names, and checkpoints store them so.
 """
 
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -94,8 +95,8 @@ class TimeSSM(nn.Module):
         if is_readable(x) and not x.isfinite().all():
             row, step = (~x.isfinite()).nonzero()[-1].tolist()
             raise ValueError(
-                f"x has the value {x[row, step]} in row {row}, at step {step - x.shape[1]} from the end; "
-                "expected finite numbers. Fill gaps, and mark padding with lengths"
+                f"x[{row}, {step - x.shape[1]}] is {x[row, step].item()}; expected finite numbers. "
+                "Fill gaps, and mark padding with lengths"
             )
         scaling = fit_scaling(x, real)
         hidden = self._encode(scaling.normalize(x), n, w, real)
@@ -124,7 +125,7 @@ class TimeSSM(nn.Module):
             raise ValueError(
                 f"x has shape {tuple(x.shape)}; expected (batch, length) with a length of 1 or more"
             )
-        if isinstance(n, bool) or not hasattr(n, "__index__"):
+        if isinstance(n, bool) or not isinstance(n, (int, torch.SymInt, Integral)):
             raise TypeError(f"n is a {type(n).__name__}; expected an integer")
         if n < 1:
             raise ValueError(f"n is {n}; expected 1 or more")

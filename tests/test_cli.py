@@ -18,7 +18,11 @@ from ssmkernels.forecasting.checkpoints import load_checkpoint
 ROOT = Path(__file__).parents[1]
 WAVE = np.sin(2 * np.pi * np.arange(500) / 24)
 SMALL = "--horizon 12 --lookback 24 --epochs 2 --device cpu --set state=4"
-NARROW = {"decompssm": "--set width=16", "dtmamba": "--set first_width=32 --set second_width=16"}
+NARROW = {
+    "decompssm": "--set width=16",
+    "dtmamba": "--set first_width=32 --set second_width=16",
+    "timessm": "--set width=8 --set blocks=1 --set head_width=16 --set batch_size=32 --set epoch_samples=640",
+}
 WITHOUT_EXTRA = (
     "import sys\n"
     "sys.modules.update(dict.fromkeys(['accelerate', 'numpy', 'pandas', 'safetensors', 'tqdm']))\n"
@@ -93,6 +97,12 @@ def assert_scores_are_the_checkpoints(table, out, first_test_row):
     assert (scores["mse"], scores["mae"]) == pytest.approx(
         (np.mean(errors**2), np.mean(abs(errors))), rel=1e-4
     )
+    if checkpoint.model_name == "timessm":
+        windows = np.concatenate([rows[t - 24 : t + 12].T for t in origins])
+        fans = checkpoint.model.forecast(torch.tensor(windows[:, :24]), 12).quantiles.detach().numpy()
+        misses, levels = windows[:, 24:, None] - fans, np.arange(1, 10) / 10
+        losses = 2 * np.maximum(levels * misses, (levels - 1) * misses)
+        assert scores["quantile_loss"] == pytest.approx(losses.mean(), rel=1e-4)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -103,8 +113,12 @@ def test_train_beats_naive_prints_both_and_saves_that_model(table, out, capsys, 
     scores = read_config(out)["training"]["test"]
     assert scores["mse"] < scores["naive_mse"] / 2
     lines = [line.split() for line in printed.out.splitlines()]
-    assert [model, f"{scores['mse']:.4f}", f"{scores['mae']:.4f}"] in lines
-    assert ["naive", f"{scores['naive_mse']:.4f}", f"{scores['naive_mae']:.4f}"] in lines
+    first = 0 if model == "timessm" else 1
+    assert [model, *(f"{scores[key]:.4f}" for key in ["quantile_loss", "mse", "mae"][first:])] in lines
+    assert [
+        "naive",
+        *(f"{scores[key]:.4f}" for key in ["naive_mae", "naive_mse", "naive_mae"][first:]),
+    ] in lines
     assert "epoch 2/2: 100%" in printed.err
     assert "cuda" not in (out / "config.json").read_text()
     assert_scores_are_the_checkpoints(table, out, first_test_row=400)
@@ -169,6 +183,18 @@ def test_flags_reach_the_model_and_the_recipe(table, out):
     assert (recipe["learning_rate"], recipe["loss"], recipe["epochs"]) == (1e-4, "mae", 2)
     assert saved["training"]["split"] == [300, 350, 450]
     assert saved["columns"] == ["a", "b", "c"]
+
+
+def test_timessm_trains_over_rates_and_lengths_and_is_chosen_by_its_quantile_loss(table, out, capsys):
+    flags = "--preset published --set rates=.5,2 --set rate_per_sample=true --set validation_samples=50"
+    assert train(table, out, flags, "timessm") == 0
+    record, printed = read_config(out)["training"], capsys.readouterr().out
+    assert (record["recipe"]["rates"], record["recipe"]["crop_probability"]) == ([0.5, 2], 0.5)
+    best = min(record["validation_quantile_loss"])
+    assert record["validation_quantile_loss"][record["best_epoch"] - 1] == best
+    assert f"with validation quantile loss {best:.4f}" in printed
+    assert "Each epoch draws 640 of its 945 samples" in printed
+    assert "Validation draws 50 of its 117 samples" in printed
 
 
 def test_log_with_tensorboard(table, out):

@@ -31,7 +31,7 @@ class Windows:
     """
 
     def __init__(self, panel: Panel, spans: Sequence[range], lookback: int, horizon: int) -> None:
-        self.lookback = lookback
+        self._panel, self.lookback, self.horizon = panel, lookback, horizon
         self.device = panel.values.device
         offsets = itertools.accumulate(panel.lengths[:-1], initial=0)
         starts = []
@@ -52,7 +52,9 @@ class Windows:
 
     def thinned(self, count: int) -> "Windows":
         """At most `count` of the windows with an observed target, and the same ones at every call."""
-        observed = self._valid.any(2).any(1)[self._starts].nonzero()[:, 0]
+        seen = self._panel.valid.any(1).cumsum(0)
+        before = self._starts + self.lookback - 1
+        observed = (seen[before + self.horizon] > seen[before]).nonzero()[:, 0]
         # An even stride could meet a season at one phase only.
         chosen = torch.randperm(len(observed), generator=torch.Generator().manual_seed(0))[:count]
         thinned = copy.copy(self)

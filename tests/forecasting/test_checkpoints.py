@@ -64,6 +64,9 @@ def test_format_1_still_opens_and_forecasts_as_it_did(model):
     assert checkpoint.scaler.columns == ["temperature", "humidity", "occupancy", "power"]
     forecast = checkpoint.scaler.inverse(checkpoint.model(recorded["standardised_history"]))
     torch.testing.assert_close(forecast, recorded["forecast"], rtol=1e-5, atol=1e-4)
+    if model == "timessm":
+        fan = checkpoint.model.forecast(recorded["standardised_history"][0].T, 4, 0.5)
+        torch.testing.assert_close(fan.quantiles, recorded["quantiles_at_half_rate"], rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -52,6 +54,22 @@ def test_each_epoch_sees_every_window_once_in_a_new_order(accelerator):
     first, second = model.trained_on[:33], model.trained_on[33:]
     assert sorted(first) == sorted(second) == list(range(33))
     assert first != second
+
+
+def test_a_cosine_schedule_changes_the_rate_at_every_step(accelerator):
+    model, far = Level(), windows_of([100] * 5)
+    recipe = Recipe(learning_rate=1, epochs=1, batch_size=1, loss="mae", schedule="cosine", warmup=0.5)
+    fit(model, far, far, recipe, accelerator, seed=0)
+    assert model.level.item() == pytest.approx(0.01 + 0.505 + 1 + 0.5, abs=1e-4)
+
+
+def test_limits_draw_new_windows_for_each_epoch_and_fixed_observed_ones_for_validation(accelerator):
+    model, validation = Level(), windows_of([*range(20), *[math.nan] * 500])
+    recipe = Recipe(learning_rate=1e-12, epochs=2, epoch_samples=10, validation_samples=3)
+    first, second = fit(model, windows_of(range(100)), validation, recipe, accelerator, seed=0).validation
+    assert len(model.trained_on) == 20 and len(set(model.trained_on)) > 10
+    assert (first.windows, first.naive_mae) == (3, 1)
+    assert first.mse == pytest.approx(second.mse)
 
 
 @pytest.mark.parametrize("learning_rate", [1e4, 1e38], ids=["finite", "overflowing"])

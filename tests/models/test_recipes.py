@@ -56,6 +56,36 @@ def test_a_mixer_with_heads_needs_a_width_that_they_divide(mixer, width, multipl
         configure("decompssm", mixer=mixer, width=width, **SIZES)
 
 
+def test_timessms_published_preset_warms_up_and_follows_a_cosine():
+    config, recipe = configure("timessm", "published", horizon=24, variates=3, epochs=3)
+    assert (config.lookback, recipe.beta2, recipe.weight_decay, recipe.gradient_clip) == (1024, 0.95, 0.02, 1)
+    assert (recipe.rates, recipe.rate_probability) == ((0.25, 0.5, 1, 2, 4), 0.5)
+    rates = [recipe.learning_rate_in(*moment) for moment in [(1, 0), (1, 0.5), (2, 0), (3, 0), (3, 1)]]
+    assert rates == pytest.approx([3e-6, 1.515e-4, 3e-4, 1.505e-4, 1e-6])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"width": 9, "heads": 2},
+        {"d_conv": -1},
+        {"steps": (0.1, 0.01)},
+        {"loss": "mse"},
+        {"rates": ()},
+        {"rates": (1, 0)},
+        {"rates": (1, "2")},
+        {"rates": 2},
+        {"crop_probability": 1.5},
+        {"warmup": 1},
+        {"epoch_samples": -1},
+    ],
+    ids=str,
+)
+def test_a_bad_value_of_timessm_is_named(settings):
+    with pytest.raises(ValueError, match=f"^{next(iter(settings))} is .*; expected"):
+        configure("timessm", **settings)
+
+
 def test_dtmambas_preset():
     config, recipe = configure("dtmamba", **SIZES)
     assert (config.first_width, config.second_width, config.state, config.dropout) == (256, 128, 256, 0.05)
