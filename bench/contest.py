@@ -48,6 +48,8 @@ class Contest:
     tensor_bytes: int | None = None  # inputs, outputs and gradients
     state_updates: int | None = None
     products: Callable[[], Any] | None = None  # a call with only the needed matrix products, if ours has more
+    # Ours with backward on an easier task, by that task's name. Our time is reported over each of these.
+    yardsticks: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +64,13 @@ class Target:
     most_over_products: float | None = None  # our time over that of the matrix products, for any shape
     mean_over_products: float | None = None
     bandwidth_share: Mapping[tuple[int, ...], float] = dataclasses.field(default_factory=dict)
+    most_seconds: Mapping[tuple[int, ...], float] = dataclasses.field(default_factory=dict)  # in bfloat16
+    most_memory: float = 1.5  # times the inputs, outputs and gradients
     most_bytes_per_update: float | None = None  # beyond inputs, outputs and gradients
     forward: "Target | None" = None  # for forward alone, in a case that has a backward
     variants: Mapping[str, float] = dataclasses.field(default_factory=dict)  # their geometric means
+    # Speed over only those peers whose names start with the key.
+    against: "Mapping[str, Target]" = dataclasses.field(default_factory=dict)
     graphs_only: bool = False  # whether the eager times are merely reported
 
 
@@ -79,6 +85,7 @@ class Case:
     targets: Mapping[str, Target]  # for each device type
     ops: Sequence[str] = ()  # whose kernels it runs; a change to one outdates its rows
     compiles: bool = False  # whether its peers take long to compile
+    notes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # printed under a device type's rows
 
 
 def differentiated(
@@ -101,8 +108,8 @@ def differentiated(
     return Contender(forward, train, lambda: [forward(), *train()])
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False)
+def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=dynamic)
 
 
 def autocast(setting: Setting) -> torch.autocast:
@@ -111,8 +118,6 @@ def autocast(setting: Setting) -> torch.autocast:
     return torch.autocast(setting.device.type, setting.dtype, enabled, cache_enabled=False)
 
 
-def require_memory(needed_bytes: float, device: torch.device) -> None:
-    if device.type == "cpu" and needed_bytes > _MOST_PEER_BYTES:
-        raise MemoryError(
-            f"it would need about {needed_bytes / 1e9:.1f} GB of {_MOST_PEER_BYTES / 1e9} allowed"
-        )
+def require_memory(needed_bytes: float, device: torch.device, most: float = _MOST_PEER_BYTES) -> None:
+    if device.type == "cpu" and needed_bytes > most:
+        raise MemoryError(f"it would need about {needed_bytes / 1e9:.1f} GB of {most / 1e9} allowed")

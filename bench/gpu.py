@@ -19,7 +19,7 @@ from bench.cases import CASES
 STAGES = {"smoke": 60, "tests": 160, "sanitizer": 50, "sweep": 90, "timings": 220}
 _VISIT_SECONDS = 580
 _SANITIZER_TOOLS = ("memcheck", "racecheck")
-_KERNEL_NAME_PARTS = ("s5_", "selective_", "conv", "state_update", "token_")
+_KERNEL_NAME_PARTS = ("s4d_", "s5_", "fft_", "selective_", "conv", "state_update", "token_")
 
 
 def run(stages: Sequence[str], path: Path, dry_run: bool, commit: str | None) -> int:

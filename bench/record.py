@@ -19,6 +19,7 @@ from bench.cases import CASES
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "bench" / "results"
+_ROUTES = "ssmkernels/ops/s4d_conv/routes.py"
 
 
 def _triton(op: str) -> tuple[str, ...]:
@@ -34,9 +35,15 @@ KERNEL_SOURCES = {
         "selective_state_update, C++": ("csrc/cpu/state_update.cpp", "csrc/cpu/matrix.cpp"),
         "mamba_token, C++": ("csrc/cpu/mamba_token.cpp",),
         "s5_scan, C++": ("csrc/cpu/s5_*.cpp", "csrc/cpu/matrix.cpp"),
+        "fft_conv, C++": ("csrc/cpu/fft_*.cpp",),
+        "s4d_kernel, C++": ("csrc/cpu/s4d_kernel*.cpp",),
+        "s4d_conv, C++": ("csrc/cpu/s4d_*.cpp", _ROUTES),
     },
     "cuda": {
         "selective_scan, CUDA": ("csrc/cuda/selective_*.cu", "ssmkernels/ops/selective_scan/cuda*.py"),
+        "fft_conv, CUDA": ("csrc/cuda/fft_*.cu", "ssmkernels/ops/fft_conv/cuda*.py"),
+        "fft_conv, torch.fft": ("ssmkernels/ops/fft_conv/triton.py",),
+        "s4d_conv, Triton": (*_triton("s4d_conv"), *_triton("s4d_kernel"), _ROUTES),
         **{
             f"{op}, Triton": _triton(op)
             for op in (
@@ -46,13 +53,14 @@ KERNEL_SOURCES = {
                 "selective_state_update",
                 "mamba_token",
                 "s5_scan",
+                "s4d_kernel",
             )
         },
     },
 }
 _PACKAGES = (
     *("torch", "triton", "jax", "s5-pytorch", "accelerated-scan"),
-    *("mamba-ssm", "causal-conv1d", "mambapy", "transformers"),
+    *("mamba-ssm", "causal-conv1d", "mambapy", "transformers", "subquadratic-ops-torch-cu13"),
 )
 
 
@@ -112,11 +120,15 @@ def _describe(device: torch.device, commit: str | None) -> dict[str, Any]:
     }
 
 
+def installed_versions(record: Mapping[str, Any]) -> dict[str, str]:
+    return {name: version for name, version in record["versions"].items() if version}
+
+
 def begin(path: Path, device: torch.device, commit: str | None = None) -> None:
     """Start a record, or go on with one of the same device and versions, less the rows of changed kernels."""
     head = _describe(device, commit)
     earlier = load(path) if path.exists() else {}
-    if any(earlier.get(key) != head[key] for key in ("device", "versions")):
+    if earlier.get("device") != head["device"] or installed_versions(earlier) != installed_versions(head):
         path.unlink(missing_ok=True)
     elif changed := {kernel.partition(",")[0] for kernel in changed_kernels(earlier)}:
         path.unlink()

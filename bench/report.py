@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from bench.cases import CASES
 from bench.contest import OURS, Target, is_peer, variant
-from bench.record import changed_kernels
+from bench.record import changed_kernels, installed_versions
 from bench.runner import GRAPH_PHASES
 
 Row = Mapping[str, Any]
@@ -20,7 +20,6 @@ PHASES = {
     "graph": "with backward, in CUDA graphs",
 }
 _EAGER = {graph: eager for eager, graph in GRAPH_PHASES.items()}
-_MOST_MEMORY = 1.5  # times the inputs, outputs and gradients
 
 
 def targets_of(row: Row, device_type: str) -> dict[str, Target]:
@@ -32,19 +31,19 @@ def targets_of(row: Row, device_type: str) -> dict[str, Target]:
     return {phase: Target() if goal.graphs_only else goal for phase, goal in targets.items()} | in_graphs
 
 
-def fastest_peer(row: Row, phase: str) -> tuple[str, float] | None:
+def fastest_peer(row: Row, phase: str, family: str = "") -> tuple[str, float] | None:
     """In a graph phase a peer may use a graph or not. JAX cannot, but dispatches a whole call at once."""
     eager = _EAGER.get(phase, phase)
     times = {
         name: min(entry[eager], entry.get(phase, entry[eager]))
         for name, entry in row["contenders"].items()
-        if is_peer(name) and eager in entry
+        if is_peer(name) and name.startswith(family) and eager in entry
     }
     return min(times.items(), key=lambda item: item[1], default=None)
 
 
-def speedup(row: Row, phase: str, name: str = OURS) -> float | None:
-    peer, ours = fastest_peer(row, phase), row["contenders"].get(name, {}).get(phase)
+def speedup(row: Row, phase: str, name: str = OURS, family: str = "") -> float | None:
+    peer, ours = fastest_peer(row, phase, family), row["contenders"].get(name, {}).get(phase)
     return peer[1] / ours if peer and ours else None
 
 
@@ -61,7 +60,7 @@ def _time(seconds: float) -> str:
     return f"{float(f'{seconds * factor:.3g}'):g} {unit}"
 
 
-def _cells(row: Row, phase: str, with_forward: bool) -> dict[str, str]:
+def _cells(row: Row, phase: str, target: Target, with_forward: bool) -> dict[str, str]:
     ours, peer = row["contenders"][OURS], fastest_peer(row, phase)
     cells = {f"Shape ({CASES[row['case']].axes})": str(tuple(row["shape"]))}
     if with_forward:
@@ -69,6 +68,12 @@ def _cells(row: Row, phase: str, with_forward: bool) -> dict[str, str]:
     cells["Time"] = _time(ours[phase])
     cells["Fastest peer"] = f"{peer[0]}, {_time(peer[1])}" if peer else "missing"
     cells["Ratio"] = _ratio(speedup(row, phase))
+    for family in target.against:
+        rival = fastest_peer(row, phase, family)
+        cells[family] = f"{_time(rival[1])}, {_ratio(rival[1] / ours[phase])}" if rival else "missing"
+    for words, entry in row.get("yardsticks", {}).items():
+        if phase in entry:
+            cells[f"Time over that {words}"] = _ratio(ours[phase] / entry[phase])
     for name, entry in row["contenders"].items():
         if name != OURS and not is_peer(name):
             parts = (_time(entry[phase]), _ratio(speedup(row, phase, name)))
@@ -90,14 +95,20 @@ def _verdict(
     return f"- {what}: {form(value)}; target {goal}, {'met' if met else '**missed**'}."
 
 
-def _speed_verdicts(rows: Sequence[Row], phase: str, target: Target) -> Iterator[str]:
+def _ratio_verdicts(rows: Sequence[Row], phase: str, target: Target, family: str = "") -> Iterator[str]:
+    against = f" against {family}" if family else ""
     for name, mean in {OURS: target.mean, **target.variants}.items():
-        ratios = [ratio for row in rows if (ratio := speedup(row, phase, name))]
+        ratios = [ratio for row in rows if (ratio := speedup(row, phase, name, family))]
         if ratios and mean:
-            what = f"Geometric mean{name.removeprefix(OURS)}"
+            what = f"Geometric mean{against}{name.removeprefix(OURS)}"
             yield _verdict(what, statistics.geometric_mean(ratios), mean, _ratio)
         if ratios and name == OURS and target.each:
-            yield _verdict("Least ratio", min(ratios), target.each, _ratio)
+            yield _verdict(f"Least ratio{against}", min(ratios), target.each, _ratio)
+
+
+def _speed_verdicts(rows: Sequence[Row], phase: str, target: Target) -> Iterator[str]:
+    for family, goal in {"": target, **target.against}.items():
+        yield from _ratio_verdicts(rows, phase, goal, family)
     if most := target.mean_over_products:
         mean = statistics.geometric_mean(over_limit(row, phase) for row in rows)
         yield _verdict("Geometric mean of time over its products", mean, most, _ratio, at_most=True)
@@ -109,6 +120,8 @@ def _speed_verdicts(rows: Sequence[Row], phase: str, target: Target) -> Iterator
         if share := target.bandwidth_share.get(shape):
             what = f"Share of copy bandwidth at {shape}"
             yield _verdict(what, 1 / over_limit(row, phase), share, "{:.0%}".format)
+        if (most := target.most_seconds.get(shape)) and row["dtype"] == "bfloat16":
+            yield _verdict(f"Time at {shape}", row["contenders"][OURS][phase], most, _time, at_most=True)
 
 
 def _memory_verdicts(rows: Sequence[Row], target: Target) -> Iterator[str]:
@@ -123,7 +136,7 @@ def _memory_verdicts(rows: Sequence[Row], target: Target) -> Iterator[str]:
     else:
         most = max(1 + extra / row["tensor_bytes"] for extra, row in extras)
         yield _verdict(
-            "Most memory over inputs, outputs and gradients", most, _MOST_MEMORY, _ratio, at_most=True
+            "Most memory over inputs, outputs and gradients", most, target.most_memory, _ratio, at_most=True
         )
 
 
@@ -140,7 +153,7 @@ def _paragraph(lines: list[str]) -> list[str]:
 
 
 def markdown(record: Mapping[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items() if version)
+    versions = ", ".join(f"{name} {version}" for name, version in installed_versions(record).items())
     lines = [f"# {record['device']}", "", f"{record['date']}, commit {record['commit']}; {versions}."]
     if changed := changed_kernels(record):
         lines.append(f"Changed since this run: {'; '.join(changed)}.")
@@ -153,10 +166,12 @@ def markdown(record: Mapping[str, Any]) -> str:
         targets = targets_of(rows[0], record["device_type"])
         for phase, target in targets.items():
             with_forward = phase == "train" and "forward" not in targets
-            table = tabulate([_cells(row, phase, with_forward) for row in rows], "keys", "github")
+            table = tabulate([_cells(row, phase, target, with_forward) for row in rows], "keys", "github")
             verdicts = list(_speed_verdicts(rows, phase, target))
             if phase == "train":
                 verdicts += _memory_verdicts(rows, target)
             lines += ["", f"## {name}, {dtype}, {PHASES[phase]}", "", table, *_paragraph(verdicts)]
         lines += _paragraph(list(_absences(rows)))
+        if note := CASES[name].notes.get(record["device_type"]):
+            lines += ["", note]
     return "\n".join(lines) + "\n"

@@ -3,14 +3,14 @@
 import gc
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench import limits
-from bench.contest import OURS, Case, Contender, Contest, Setting, is_peer
+from bench.contest import OURS, Case, Contender, Contest, Setting, Target, is_peer, variant
 from bench.timing import Run, in_cuda_graph, medians, seconds_for, waiter
 
 # Loose, because the peers lose digits in (exp(z) - 1) / Λ. It tells one function from another, no more.
@@ -18,6 +18,8 @@ _AGREEMENT = {torch.float32: 5e-3, torch.bfloat16: 5e-2}
 _ROUNDS = 7
 # A peer's call that takes this long, and this many times the fastest peer's, is timed only once.
 _HOPELESS_SECONDS, _HOPELESS_RATIO = 0.2, 2.5
+# A peer with a target of its own is spared that, up to this time.
+_LONGEST_REPEATED_SECONDS = 3
 LIMIT = "limit"
 GRAPH_PHASES = {"forward": "forward_graph", "train": "graph"}
 
@@ -78,7 +80,7 @@ def _largest_gap(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float
 
 
 def measure(case: Case, setting: Setting, sample_seconds: float) -> dict[str, Any]:
-    """One row of the record. Times are in seconds."""
+    """One row of the record. Times are in seconds. With no `sample_seconds`, one round rehearses it."""
     gc.collect()
     device = setting.device
     contest, ready, entries = prepare(case, setting)
@@ -99,10 +101,13 @@ def measure(case: Case, setting: Setting, sample_seconds: float) -> dict[str, An
     )
     runs[LIMIT, whole] = Run(limit, waiter(device))
     entries[LIMIT] = {"kind": "copy" if contest.moved_bytes else "products"}
+    for words, call in contest.yardsticks.items():
+        runs[variant(words), whole], entries[variant(words)] = Run(call, waiter(device)), {}
 
     times = {key: seconds_for(run) for key, run in runs.items()}
-    contending = {key: run for key, run in runs.items() if not _is_hopeless(*key, times)}
-    times |= medians(contending, _ROUNDS, sample_seconds, times)
+    rivals = set(_rivals(case.targets.get(device.type, Target()), whole, times))
+    contending = {key: run for key, run in runs.items() if key in rivals or not _is_hopeless(*key, times)}
+    times |= medians(contending, _ROUNDS if sample_seconds else 1, sample_seconds, times)
     for (name, phase), seconds in times.items():
         entries[name][phase] = seconds
 
@@ -129,8 +134,17 @@ def measure(case: Case, setting: Setting, sample_seconds: float) -> dict[str, An
         "tensor_bytes": contest.tensor_bytes,
         "state_updates": contest.state_updates,
         LIMIT: entries.pop(LIMIT),
+        "yardsticks": {words: entries.pop(variant(words)) for words in contest.yardsticks},
         "contenders": entries,
     }
+
+
+def _rivals(target: Target, phase: str, times: Mapping[tuple[str, str], float]) -> Iterator[tuple[str, str]]:
+    """The fastest peer of each family that has a target of its own."""
+    for family in target.against:
+        keys = [key for key in times if key[0].startswith(family) and key[1] == phase]
+        if keys and times[fastest := min(keys, key=times.__getitem__)] < _LONGEST_REPEATED_SECONDS:
+            yield fastest
 
 
 def _is_hopeless(name: str, phase: str, times: Mapping[tuple[str, str], float]) -> bool:

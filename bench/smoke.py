@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import ssmkernels
-from bench.cases import selective_scan
+from bench.cases import s4d_conv, selective_scan
 from bench.contest import Setting
 from bench.timing import in_cuda_graph, waiter
 from ssmkernels import backends
@@ -23,8 +23,9 @@ def _trained(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
     leaves = [tensor.requires_grad_() for tensor in inputs]
 
     def train() -> list[Tensor]:
-        out, last = function(*leaves)
-        return [out.detach(), *torch.autograd.grad(out.square().sum() + last.sum(), leaves)]
+        out, *states = function(*leaves)
+        loss = sum((state.sum() for state in states), out.square().sum())
+        return [out.detach(), *torch.autograd.grad(loss, leaves)]
 
     return train
 
@@ -91,10 +92,47 @@ def _mamba_step(length: int, device: torch.device) -> _Call:
     return lambda: list(layer.step(token, *layer.allocate_inference_cache(1, 1)))
 
 
+def _long_inputs(length: int, device: torch.device) -> list[Tensor]:
+    """u, the gate and the skip term."""
+    shapes = [(_BATCH, _CHANNELS, length), (_BATCH, _CHANNELS, length), (_CHANNELS,)]
+    return [torch.randn(shape, device=device, dtype=torch.bfloat16) for shape in shapes]
+
+
+def _fft_conv(length: int, device: torch.device) -> _Call:
+    def convolve(u: Tensor, gate: Tensor, skip: Tensor, kernel: Tensor) -> Sequence[Tensor]:
+        return [ssmkernels.fft_conv(u, kernel, skip=skip, gate=gate)]
+
+    # On a GPU the second length is too long for shared memory, and is partitioned.
+    calls = [
+        _trained(convolve, [*_long_inputs(steps, device), torch.randn(_CHANNELS, steps, device=device)])
+        for steps in (length, 31 * length)
+    ]
+    return lambda: [result for call in calls for result in call()]
+
+
+def _s4d_kernel(length: int, device: torch.device) -> _Call:
+    modes = s4d_conv.make_modes(_CHANNELS, 19, device)
+    return _trained(lambda A, C, step: [ssmkernels.s4d_kernel(A, C, step, length)], modes)
+
+
+def _s4d_conv(length: int, device: torch.device) -> _Call:
+    A, C, step = s4d_conv.make_modes(_CHANNELS, 19, device)
+    options: dict = {"rate": torch.rand(_BATCH, device=device) + 0.5, "return_last_state": True}
+
+    def scan(u: Tensor, gate: Tensor, skip: Tensor, state: Tensor, *modes: Tensor) -> Sequence[Tensor]:
+        return ssmkernels.s4d_conv(u, *modes, skip=skip, gate=gate, initial_state=state, **options)
+
+    state = torch.rand(_BATCH, *A.shape, 2, device=device)
+    return _trained(scan, [*_long_inputs(length, device), state, torch.view_as_real(A), C, step])
+
+
 CALLS = {
     "Mamba.step": _mamba_step,
     "causal_conv1d_fn": _causal_conv1d,
     "causal_conv1d_update": _causal_conv1d_update,
+    "fft_conv": _fft_conv,
+    "s4d_conv": _s4d_conv,
+    "s4d_kernel": _s4d_kernel,
     "s5_scan": _s5_scan,
     "selective_scan_fn": _selective_scan,
     "selective_state_update": _selective_state_update,

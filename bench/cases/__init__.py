@@ -5,11 +5,15 @@ from bench.cases import (
     decode_steps,
     decompssm,
     dtmamba,
+    fft_conv,
     mamba_layer,
     mamba_token,
+    s4d_conv,
+    s4d_parts,
     s5_layer,
     s5_scan,
     selective_scan,
+    timessm,
 )
 
 CASES = {
@@ -27,5 +31,12 @@ CASES = {
         s5_scan.CASE,
         s5_layer.CASE,
         decompssm.CASE,
+        fft_conv.CASE,
+        s4d_conv.CASE,
+        s4d_parts.FILTER,
+        s4d_parts.STEP,
+        timessm.CASE,
+        timessm.WITH_RATES,
+        timessm.FORECAST,
     )
 }

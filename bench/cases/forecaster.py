@@ -39,6 +39,12 @@ def in_training(model: Any, recipe: Recipe, data: Batch, setting: Setting) -> Co
         model.train()
         return [forecast, auxiliary, *torch.autograd.grad((forecast * target).mean() + auxiliary, probe)]
 
+    return as_contender(model, recipe, data, forward, results)
+
+
+def as_contender(
+    model: Any, recipe: Recipe, data: Batch, forward: Callable[[], Any], results: Callable[[], list[Tensor]]
+) -> Contender:
     def stepper(cuda_graph: bool) -> Callable[[], Tensor]:
         step = TrainingStep(model, recipe, cuda_graph=cuda_graph)
         return lambda: step(data)

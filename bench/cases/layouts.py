@@ -7,7 +7,7 @@ from torch import Tensor
 from bench.contest import Contender, differentiated
 
 # Orders of the axes (batch, channels, length) in memory.
-TIME_LAST, CHANNEL_LAST, TIME_FIRST = (0, 1, 2), (0, 2, 1), (2, 0, 1)
+TIME_LAST, CHANNEL_LAST, TIME_FIRST, CHANNEL_FIRST = (0, 1, 2), (0, 2, 1), (2, 0, 1), (1, 0, 2)
 Order = tuple[int, int, int]
 
 
