@@ -68,7 +68,13 @@ class CrossAttention(nn.Module):
         )
         mask = None if real is None else real[:, None, None]
         dropout = self.dropout.p if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout)
+        if dropout and query.is_cpu:
+            # torch's fused CPU attention has no dropout, and its fallback takes three times as long as this.
+            scores = (query * query.shape[-1] ** -0.5) @ key.mT
+            scores = scores if mask is None else scores.masked_fill_(~mask, -torch.inf)
+            mixed = self.dropout(scores.softmax(-1)) @ value
+        else:
+            mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout)
         return self.out_proj(mixed.transpose(1, 2).flatten(2))
 
 

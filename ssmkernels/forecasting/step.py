@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ssmkernels.forecasting.allocator import keep_freed_memory
 from ssmkernels.forecasting.cuda_graph import GraphedStep
 from ssmkernels.forecasting.windows import Batch
 from ssmkernels.models.recipes import QuantileRecipe, Recipe
@@ -54,6 +55,8 @@ class TrainingStep:
         self._parameters = list(model.parameters())
         device = self._parameters[0].device
         self._on_cuda = device.type == "cuda"
+        if device.type == "cpu":
+            keep_freed_memory()
 
         # Fused Adam refuses complex tensors. Plain Adam treats their two parts separately, as these views do.
         self._real_views = {p: torch.view_as_real(p.detach()) for p in self._parameters if p.is_complex()}
