@@ -113,10 +113,11 @@ SSM_INLINE void deal_quads(Floats& a, Floats& b, std::integer_sequence<int, I...
 }
 
 template <int Distance, int... I>
-SSM_INLINE float fold(Floats x, std::integer_sequence<int, I...> lanes) {
+SSM_INLINE Floats fold(Floats x, int64_t least, std::integer_sequence<int, I...> lanes) {
+  if (Distance < least) return x;
   x += shuffle<(I ^ Distance)...>(x, x);
-  if constexpr (Distance > 1) return fold<Distance / 2>(x, lanes);
-  return x[0];
+  if constexpr (Distance > 1) return fold<Distance / 2>(x, least, lanes);
+  return x;
 }
 
 }  // namespace detail
@@ -147,7 +148,12 @@ SSM_INLINE void transpose(Floats (&tile)[kLanes]) {
   }
 }
 
-SSM_INLINE float sum_lanes(Floats x) { return detail::fold<kLanes / 2>(x, detail::kEachLane); }
+// Each lane takes the sum of those that lie a multiple of `distance`, a power of two, away from it.
+SSM_INLINE Floats sum_lanes_apart(Floats x, int64_t distance) {
+  return detail::fold<kLanes / 2>(x, distance, detail::kEachLane);
+}
+
+SSM_INLINE float sum_lanes(Floats x) { return sum_lanes_apart(x, 1)[0]; }
 
 // Lane i is the sum of the lanes of vectors[i]. Each round halves the vectors and doubles the sums in each.
 template <int Count = kLanes>

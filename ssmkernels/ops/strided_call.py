@@ -9,6 +9,13 @@ from ssmkernels.backends.cpu import DTYPE_CODES, addresses, call
 _FIELDS = 6  # a pointer, a dtype and four strides
 
 
+def sequence_fields(tensor: Tensor | None) -> tuple[int, ...]:
+    """The `Strided` of a tensor with three axes."""
+    if tensor is None:
+        return (0,) * _FIELDS
+    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], *tensor.stride(), 0
+
+
 class StridedCall:
     """A call with everything fixed but its tensors' addresses."""
 
