@@ -62,8 +62,8 @@ class Library:
 
 
 @contextlib.contextmanager
-def compiled(capability: int, multiprocessors: int) -> Iterator[Library]:
-    """Build the library for sm_<capability>, and have the back end plan its launches with it."""
+def compiled(prefix: str, capability: int, multiprocessors: int) -> Iterator[Library]:
+    """Build the sources that start with `prefix` for sm_<capability>, and have the back end plan with them."""
     nvcc = ["nvcc", "-std=c++17", "-O3", f"-gencode=arch=compute_{capability},code=sm_{capability}"]
     with tempfile.TemporaryDirectory() as folder:
 
@@ -76,7 +76,7 @@ def compiled(capability: int, multiprocessors: int) -> Iterator[Library]:
 
         path = Path(folder, "library.so")
         with ThreadPoolExecutor() as pool:
-            objects = list(pool.map(compile_source, ROOT.glob("csrc/cuda/*.cu")))
+            objects = list(pool.map(compile_source, ROOT.glob(f"csrc/cuda/{prefix}_*.cu")))
         subprocess.run([*nvcc, "-shared", *objects, "-o", path], check=True)
         library = ctypes.CDLL(str(path))
         with mock.patch.multiple(cuda, _library=lambda: library, multiprocessors=lambda _: multiprocessors):

@@ -24,13 +24,14 @@ from tests.contract.backends import BACKENDS, CPU, CUDA, REFERENCE  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
-    """For all but the selective scan the CUDA back end is Triton, so tests without the scan leave it out."""
+    """For all but two ops the CUDA back end is Triton, so tests without those two leave it out."""
     # Without a GPU, a Mamba layer's convolution runs in Triton's slow interpreter.
     layers = "mamba.*test_every_back_end" if CUDA.emulated else "mamba"
 
     def is_wanted(item):
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        return re.search(f"selective_scan|{layers}", item.nodeid) or all(v is not CUDA for v in parameters)
+        has_cuda_kernels = re.search(f"selective_scan|fft_conv|{layers}", item.nodeid)
+        return has_cuda_kernels or all(value is not CUDA for value in parameters)
 
     items[:] = filter(is_wanted, items)
 

@@ -49,7 +49,7 @@ def inspect(capability: int, count: bool) -> Iterator[dict[str, Any]]:
     if not shutil.which("nvcc"):
         yield {"verdict": "FAILS: needs nvcc on PATH, which `make nvcc` provides"}
         return
-    with static_cuda.compiled(capability, _H100_MULTIPROCESSORS) as library:
+    with static_cuda.compiled("selective", capability, _H100_MULTIPROCESSORS) as library:
         cuda.make_plan.cache_clear()
         for call in CALLS:
             for name in cuda.SETTINGS:

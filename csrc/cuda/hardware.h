@@ -76,6 +76,38 @@ SSM_INLINE void store_if(int wanted, int64_t address, uint16_t value) {
                "l"(address), "h"(value));
 }
 
+SSM_INLINE void store_if(int wanted, int64_t address, uint32_t value) {
+  store_if(wanted, address, __uint_as_float(value));
+}
+
+SSM_INLINE void store_if(int wanted, int64_t address, float2 value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(wanted),
+               "l"(address), "f"(value.x), "f"(value.y));
+}
+
+// Loads from global memory, for the same reason. A `Word` has 2 or 4 bytes.
+template <class Word>
+SSM_INLINE uint32_t load_or_zero(int wanted, int64_t address) {
+  uint32_t word = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u%3 %0, [%2]; }"
+               : "+r"(word)
+               : "r"(wanted), "l"(address), "n"(8 * sizeof(Word)));
+  return word;
+}
+
+SSM_INLINE float2 load_point_or_zero(int wanted, int64_t address) {
+  float2 point = {0.0f, 0.0f};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.v2.f32 {%0, %1}, [%3]; }"
+               : "+f"(point.x), "+f"(point.y)
+               : "r"(wanted), "l"(address));
+  return point;
+}
+
+SSM_INLINE void prefetch_if(int wanted, int64_t address) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L2 [%1]; }" ::"r"(wanted),
+               "l"(address));
+}
+
 // Starts to fill 16 aligned bytes of shared memory with `bytes` from `source`, and zeros after them. L2 takes
 // the whole 128-byte line, whose rest the next chunks of a time-last tensor will want.
 SSM_INLINE void copy_granule(void* target, int64_t source, int bytes, bool wanted = true) {

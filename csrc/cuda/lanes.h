@@ -16,6 +16,8 @@ SSM_INLINE float splat(float x) { return x; }
 SSM_INLINE float abs(float x) { return fabsf(x); }
 SSM_INLINE float at_least(float x, float bound) { return fmaxf(x, bound); }
 
+inline int64_t divide_up(int64_t size, int64_t part) { return (size + part - 1) / part; }
+
 SSM_INLINE int lane_index() { return threadIdx.x % kLanes; }
 SSM_INLINE int warp_index() { return threadIdx.x / kLanes; }
 

@@ -52,8 +52,6 @@ struct Needs {
   int64_t workspace_floats, blocks, spans, shared_bytes, summary_shared_bytes;
 };
 
-inline int64_t divide_up(int64_t size, int64_t part) { return (size + part - 1) / part; }
-
 struct Plan {
   int64_t group_channels, blocks;
   int group_tiles, chunks, last_chunk_steps, spans, span_chunks, rounds;

@@ -16,7 +16,12 @@
 
 #define SSM_INLINE inline
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(...)
+
+struct alignas(8) float2 {
+  float x, y;
+};
 
 struct alignas(16) float4 {
   float x, y, z, w;
@@ -88,6 +93,10 @@ inline uint32_t to_bfloat16(float x) {
 inline void __syncthreads() { host::wait_for(host::Wait::kBlock); }
 inline void __syncwarp() { host::wait_for(host::Wait::kWarp); }
 inline float __uint_as_float(uint32_t bits) { return host::same_bits<float>(bits); }
+inline void sincospif(float half_turns, float* sine, float* cosine) {
+  *sine = host::approximate(std::sin(M_PI * half_turns), 1);
+  *cosine = host::approximate(std::cos(M_PI * half_turns), 1);
+}
 inline float __shfl_sync(unsigned, float value, int lane) {
   return host::offer(value)[lane % host::kWarpSize];
 }
@@ -125,6 +134,20 @@ Integer pinned(Integer value) {
 template <class Value>
 void store_if(int wanted, int64_t address, Value value) {
   if (wanted) *reinterpret_cast<Value*>(address) = value;
+}
+
+template <class Word>
+uint32_t load_or_zero(int wanted, int64_t address) {
+  return wanted ? *reinterpret_cast<const Word*>(address) : 0;
+}
+
+inline float2 load_point_or_zero(int wanted, int64_t address) {
+  return wanted ? *reinterpret_cast<const float2*>(address) : float2{};
+}
+
+// Reads a byte, for AddressSanitizer.
+inline void prefetch_if(int wanted, int64_t address) {
+  if (wanted) static_cast<void>(char{*reinterpret_cast<const volatile char*>(address)});
 }
 
 inline void copy_granule(void* target, int64_t source, int bytes, bool wanted = true) {

@@ -25,10 +25,10 @@ def test_no_access_strays_or_is_misaligned():
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    tests = Path(__file__).with_name("test_selective_scan_kernels.py")
+    tests = sorted(Path(__file__).parent.glob("test_*_kernels.py"))
     child = subprocess.run(
         # float16 moves the same bytes as bfloat16.
-        [sys.executable, "-m", "pytest", tests, "-qxs", "-p", "no:cacheprovider", "-k", "not all_float16"],
+        [sys.executable, "-m", "pytest", *tests, "-qxs", "-p", "no:cacheprovider", "-k", "not all_float16"],
         cwd=host.ROOT,
         env=os.environ | variables,
         stdout=subprocess.PIPE,

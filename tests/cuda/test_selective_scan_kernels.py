@@ -19,6 +19,8 @@ from tests.contract.running import differentiate, random_gradient
 from tests.contract.tolerance import Expectation, assert_same_bits, expect
 from tests.cuda import host
 
+pytestmark = pytest.mark.usefixtures("on_cuda")
+
 PRECISIONS = ("float32", "all_bfloat16", "all_float16")
 
 
@@ -61,16 +63,6 @@ CALLS = {
     "packed_split": (case(packed=True, length=208, channels=8, state=17), layouts.time_last),
     "gathered": (case(length=19), layouts.every_other),
 }
-
-
-@pytest.fixture(autouse=True)
-def _on_cuda():
-    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills fresh memory with NaN
-    try:
-        with CUDA.forced():
-            yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -1,0 +1,87 @@
+// One step of a transform, in a thread's registers: a small transform down its column, and the twiddles that
+// leave each line of the matrix a cyclic convolution of its own.
+#pragma once
+
+#include "fft_call.h"
+
+namespace ssm::fft_conv {
+
+// The twiddles of column c are exp(-2πi · c · (k - twist) / size), for k below the radix. A twist of a
+// quarter completes the right-angle factor exp(iπt / 2·size), whose other part is `Call::twists`.
+//
+// A table of them would take more of shared memory's bandwidth than the points do. Instead they grow outwards
+// from the middle one, by w[k ± 1] = 2·cos(θ)·w[k] - w[k ∓ 1]. Its error rises with the square of the
+// distance, to 2e-6 at the farthest.
+struct alignas(16) Twiddles {
+  Complex<float> middle, step;
+
+  static SSM_INLINE Twiddles of(int column, int radix, int size, float twist) {
+    const float half_turns = -2.0f * column / size;
+    Twiddles twiddles;
+    sincospif(half_turns * (radix / 2 - twist), &twiddles.middle.im, &twiddles.middle.re);
+    sincospif(half_turns, &twiddles.step.im, &twiddles.step.re);
+    return twiddles;
+  }
+
+  // Calls `use` with each k from `kFirst` up, and its twiddle.
+  template <int kRadix, int kFirst, class Use>
+  SSM_INLINE void for_each(Use use) const {
+    constexpr int kMiddle = kRadix / 2;
+    const float factor = 2.0f * step.re;
+    const Complex<float> below = conj_mul(step, middle);
+    Complex<float> near = below, far = middle;
+    const auto advance = [&] {
+      const Complex<float> next = far * factor - near;
+      near = far, far = next;
+    };
+#pragma unroll
+    for (int k = kMiddle; k < kRadix; ++k, advance()) use(k, far);
+    near = middle, far = below;
+#pragma unroll
+    for (int k = kMiddle - 1; k >= kFirst; --k, advance()) use(k, far);
+  }
+};
+
+template <int kRadix, bool kInverse>
+SSM_INLINE void transform_channels(Column& x) {
+#pragma unroll
+  for (int first = 0; first + kRadix <= kSlots; first += kRadix) {
+    Complex<float> points[kRadix];
+#pragma unroll
+    for (int j = 0; j < kRadix; ++j) points[j] = x[first + j];
+    fft::dft<kRadix, kInverse>(points);
+#pragma unroll
+    for (int j = 0; j < kRadix; ++j) x[first + j] = points[j];
+  }
+}
+
+// Decimation in frequency, or its inverse, which decimates in time. Without a twist the first twiddle is 1.
+template <int kRadix, bool kInverse, bool kMayTwist>
+SSM_INLINE void step(Column& x, Twiddles twiddles) {
+  if constexpr (!kInverse) transform_channels<kRadix, false>(x);
+  twiddles.for_each<kRadix, kMayTwist ? 0 : 1>([&](int k, Complex<float> twiddle) {
+#pragma unroll
+    for (int first = 0; first + kRadix <= kSlots; first += kRadix) {
+      x[first + k] = kInverse ? conj_mul(twiddle, x[first + k]) : twiddle * x[first + k];
+    }
+  });
+  if constexpr (kInverse) transform_channels<kRadix, true>(x);
+}
+
+// The radices of a kernel, which picks one at run time: a kernel for each would take minutes to compile.
+template <bool kMayTwist, int kRadix, int... kOthers>
+struct Radices {
+  template <bool kInverse>
+  static SSM_INLINE void step(Column& x, int radix, Twiddles twiddles) {
+    if constexpr (sizeof...(kOthers) > 0) {
+      if (radix < kRadix) return Radices<kMayTwist, kOthers...>::template step<kInverse>(x, radix, twiddles);
+    }
+    fft_conv::step<kRadix, kInverse, kMayTwist>(x, twiddles);
+  }
+};
+
+// As in ssmkernels/ops/fft_conv/cuda_plan.py.
+using AllRadices = Radices<true, 16, 12, 10, 8, 6, 5, 4, 3, 2, 1>;
+using CoreRadices = Radices<false, 16, 4>;
+
+}  // namespace ssm::fft_conv

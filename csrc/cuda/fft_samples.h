@@ -1,0 +1,197 @@
+// The two ends of a convolution on the caller's tensors: dtypes, windows, the right-angle factor, the skip
+// term and the gate.
+//
+// A warp moves 32 neighbouring elements at a time, so nothing needs to be aligned.
+#pragma once
+
+#include "fft_columns.h"
+// After the lane type.
+#include "../math/activations.h"
+
+namespace ssm::fft_conv {
+
+class Samples {
+ public:
+  using Radices = AllRadices;
+  static constexpr float kTwist = 0.25f;
+
+  SSM_INLINE Samples(const Call& call, const Place& place)
+      : call_(call), place_(place), first_slots_(call.first_slots & ((1u << place.used_slots) - 1)) {}
+
+  // The skip term is a part of the first tap.
+  SSM_INLINE Column filter() const {
+    const Words taps = load<uint32_t>(call_.filter, {}, between(0, call_.taps));
+    const Words skip = load<uint32_t>(call_.skip, {}, call_.skip.address ? between(0, 1) : 0);
+    return twisted(
+        [&](int i) { return (__uint_as_float(taps[i]) + __uint_as_float(skip[i])) * call_.scale; });
+  }
+
+  SSM_INLINE void put_d_filter(const Column& x) const {
+    const Reals taps = untwisted(x, call_.scale);
+    store<float>(call_.d_filter, {place_.run, 0}, between(0, call_.taps), taps);
+    if (call_.d_skip.address) store<float>(call_.d_skip, {place_.run, 0}, between(0, 1), taps);
+  }
+
+  SSM_INLINE Column input(Item item) const {
+    const Reals u = widened(call_.u, load(call_.u, window(item), known(item)));
+    return twisted([&](int i) { return u[i]; });
+  }
+
+  // A load starts here and is awaited where it is used, with a transform in between.
+  struct Gate {
+    Slots<uint32_t> words;
+  };
+
+  SSM_INLINE Gate fetch_gate(Item item) const {
+    return {call_.gate.address ? load(call_.gate, window(item), own(item)) : Words{}};
+  }
+
+  SSM_INLINE void put_output(Item item, const Column& x, const Gate& gate) const {
+    Reals y = untwisted(x);
+    if (call_.gate.address) apply(gate.words, y);
+    store(call_.out, window(item), own(item), y);
+  }
+
+  // The gradient of the convolution's result y.
+  SSM_INLINE Column d_y(Item item) const {
+    const unsigned slots = onward(item);
+    const Words incoming = load(call_.d_out, window(item), slots);
+    const Words gate = call_.gate.address ? load(call_.gate, window(item), slots) : Words{};
+    Reals d_y = widened(call_.d_out, incoming);
+    if (call_.gate.address) apply(gate, d_y);
+    return twisted([&](int i) { return d_y[i]; });
+  }
+
+  // The same, and with y at hand it stores the gate's gradient.
+  SSM_INLINE Column d_y(Item item, const Column& x) const {
+    const unsigned slots = onward(item);
+    Reals d_gate = untwisted(x);
+    const Words incoming = load(call_.d_out, window(item), slots);
+    const Reals gate = widened(call_.gate, load(call_.gate, window(item), slots));
+    Reals d_y = widened(call_.d_out, incoming);
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) {
+      const Activation<float> activation = silu(gate[i]);
+      d_gate[i] *= d_y[i] * activation.slope;
+      d_y[i] *= activation.value;
+    }
+    store(call_.d_gate, window(item), slots, d_gate);
+    return twisted([&](int i) { return d_y[i]; });
+  }
+
+  SSM_INLINE void put_d_input(Item item, const Column& x) const {
+    store(call_.d_u, window(item), own(item), untwisted(x));
+  }
+
+  // Asks L2 for what the item will read. Of 16 neighbouring columns, each takes another slot.
+  SSM_INLINE void prefetch(Item item, bool backward) const {
+    const unsigned slot = threadIdx.x % kSlots, wanted = known(item) >> slot & 1;
+    const auto ask = [&](const Rows& rows) {
+      prefetch_if(wanted && rows.address, first_address(rows, window(item)) + rows.slot_bytes[slot]);
+    };
+    ask(call_.u), ask(call_.gate);
+    if (backward) ask(call_.d_out);
+  }
+
+ private:
+  using Words = Slots<uint32_t>;
+  using Reals = Slots<float>;
+
+  // Where a window's first point lies in a tensor.
+  struct Origin {
+    int64_t batch, time;
+  };
+
+  SSM_INLINE Origin window(Item item) const { return {item.batch, item.start - call_.lead}; }
+
+  // A bit for each slot whose point lies from `begin` to before `end`.
+  SSM_INLINE unsigned between(int begin, int end) const {
+    const unsigned columns = place_.columns, bias = columns - 1 - place_.column;
+    return ((1u << (end + bias) / columns) - (1u << (begin + bias) / columns)) * first_slots_;
+  }
+  SSM_INLINE int end_of(Item item, int64_t samples) const {
+    return call_.lead + min(samples, call_.length - item.start);
+  }
+  // The samples that a window answers for; those and the ones before; those and the ones after.
+  SSM_INLINE unsigned own(Item item) const { return between(call_.lead, end_of(item, call_.hop)); }
+  SSM_INLINE unsigned known(Item item) const {
+    return between(call_.lead - min(call_.lead, item.start), end_of(item, call_.hop));
+  }
+  SSM_INLINE unsigned onward(Item item) const {
+    return between(call_.lead, end_of(item, call_.radix * place_.columns - call_.lead));
+  }
+
+  SSM_INLINE int64_t first_address(const Rows& rows, Origin origin) const {
+    return pinned(rows.address + origin.batch * rows.batch_bytes + place_.first_channel * rows.channel_bytes +
+                  (origin.time + place_.column) * rows.element_bytes);
+  }
+
+  template <class Word>
+  SSM_INLINE Words load(const Rows& rows, Origin origin, unsigned slots) const {
+    const int64_t first = first_address(rows, origin);
+    Words words;
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i)
+      words[i] = load_or_zero<Word>(slots & 1 << i, first + rows.slot_bytes[i]);
+    return words;
+  }
+
+  SSM_INLINE Words load(const Rows& rows, Origin origin, unsigned slots) const {
+    return rows.element_bytes == 2 ? load<uint16_t>(rows, origin, slots)
+                                   : load<uint32_t>(rows, origin, slots);
+  }
+
+  static SSM_INLINE Reals widened(const Rows& rows, const Words& words) {
+    Reals x;
+    if (rows.is_float16) {
+#pragma unroll
+      for (int i = 0; i < kSlots; ++i) x[i] = from_float16(words[i]);
+    } else {
+      const int shift = 32 - 8 * rows.element_bytes;
+#pragma unroll
+      for (int i = 0; i < kSlots; ++i) x[i] = __uint_as_float(words[i] << shift);
+    }
+    return x;
+  }
+
+  template <class Element>
+  SSM_INLINE void store(const Rows& rows, Origin origin, unsigned slots, const Reals& x) const {
+    const int64_t first = first_address(rows, origin);
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i)
+      store_narrowed_if<Element>(slots & 1 << i, first + rows.slot_bytes[i], x[i]);
+  }
+
+  SSM_INLINE void store(const Rows& rows, Origin origin, unsigned slots, const Reals& x) const {
+    if (rows.element_bytes == 4) return store<float>(rows, origin, slots, x);
+    rows.is_float16 ? store<Float16>(rows, origin, slots, x) : store<BFloat16>(rows, origin, slots, x);
+  }
+
+  SSM_INLINE void apply(const Words& gate_words, Reals& x) const {
+    const Reals gate = widened(call_.gate, gate_words);
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) x[i] *= silu(gate[i]).value;
+  }
+
+  template <class Sample>
+  SSM_INLINE Column twisted(Sample sample) const {
+    Column x;
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) x[i] = call_.twists[i] * sample(i);
+    return x;
+  }
+
+  // The imaginary part would be the convolution's tail, past the window.
+  SSM_INLINE Reals untwisted(const Column& x, float scale = 1.0f) const {
+    Reals y;
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) y[i] = conj_mul(call_.twists[i], x[i]).re * scale;
+    return y;
+  }
+
+  const Call& call_;
+  const Place& place_;
+  unsigned first_slots_;  // a bit for the first slot of each channel that exists
+};
+
+}  // namespace ssm::fft_conv
