@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 _TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false"}
@@ -13,7 +14,7 @@ class Settings:
 
     Values come from command lines and JSON files, where a wrong type such as the text "false" would
     otherwise pass unnoticed. A field is an int, a float, a bool, a Literal or a tuple of those. A tuple
-    of any length holds at least one.
+    of any length holds at least one. `| None` makes a field optional.
     """
 
     def __post_init__(self) -> None:
@@ -36,6 +37,8 @@ def _conforms(value: object, annotation: Any) -> bool:
     options = get_args(annotation)
     if get_origin(annotation) is Literal:
         return value in options
+    if get_origin(annotation) is UnionType:
+        return value is None or _conforms(value, options[0])
     if get_origin(annotation) is tuple:
         if options[-1] is ... and isinstance(value, list | tuple):
             options = options[:1] * max(len(value), 1)
@@ -55,6 +58,8 @@ def _describe(annotation: Any) -> str:
     options = get_args(annotation)
     if get_origin(annotation) is Literal:
         return f"one of {', '.join(map(repr, options))}"
+    if get_origin(annotation) is UnionType:
+        return f"{_describe(options[0])} or None"
     if get_origin(annotation) is tuple:
         return f"[{', '.join(map(_describe, options))}]"
     return "..." if annotation is ... else _TYPE_NAMES[annotation]
