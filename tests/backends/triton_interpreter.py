@@ -13,6 +13,7 @@ def install():
     _allow_tensors_as_indices()
     interpreter.ScanOps.generic_scan = _scan_by_doubling
     interpreter.InterpreterBuilder.create_fma = _fma_with_one_rounding
+    interpreter.InterpreterBuilder.create_dot = _dot_as_tensor_cores_do
     interpreter.InterpretedFunction.__call__ = _call_device_function
     _round_to_nearest_bfloat16()
     _type_comparisons_as_masks()
@@ -50,6 +51,19 @@ def _scan_by_doubling(self, operands):
 def _fma_with_one_rounding(self, x, y, z):
     exact = x.data.astype(np.float64) * y.data + z.data
     return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+
+def _dot_as_tensor_cores_do(self, left, right, sums, input_precision, max_num_imprecise_acc):
+    """The stock product reads bfloat16 as integers, and gives tf32 operands all of float32's bits."""
+
+    def as_read(operand):
+        if operand.dtype.scalar == tl.bfloat16:
+            return (operand.data.astype(np.uint32) << 16).view(np.float32)
+        if operand.dtype.scalar == tl.float32 and input_precision.name == "TF32":
+            return (operand.data.view(np.uint32) >> 13 << 13).view(np.float32)
+        return operand.data.astype(np.float32)
+
+    return interpreter.TensorHandle(as_read(left) @ as_read(right) + sums.data, sums.dtype.scalar)
 
 
 _patch_for = functools.cache(interpreter._patch_lang)
