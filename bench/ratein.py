@@ -9,6 +9,7 @@ import torch
 
 from ssmkernels.forecasting.ratein import RateIN
 from ssmkernels.models import TimeSSM, TimeSSMConfig
+from ssmkernels.models.recipes import FAMILIES
 
 
 class TimedTimeSSM(TimeSSM):
@@ -37,11 +38,17 @@ def ragged_series(count: int) -> list[np.ndarray]:
 
 
 def main() -> None:
+    presets = FAMILIES["timessm"].presets
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--series", type=int, default=2000)
-    series = ragged_series(parser.parse_args().series)
+    parser.add_argument("--preset", choices=presets, default="default")
+    arguments = parser.parse_args()
+    series = ragged_series(arguments.series)
+    preset = presets[arguments.preset]
+    config = TimeSSMConfig(lookback=preset.lookback, **preset.settings)
+    RateIN().forecast(TimeSSM(config), series[:2], 48)  # Loads the kernels.
     for name, ratein in {"one pass": RateIN(), "released": RateIN.released(24)}.items():
-        model = TimedTimeSSM(TimeSSMConfig())
+        model = TimedTimeSSM(config)
         start = time.perf_counter()
         ratein.forecast(model, series, 48)
         outside = time.perf_counter() - start - model.seconds

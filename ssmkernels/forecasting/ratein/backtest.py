@@ -59,7 +59,8 @@ def _series_losses(model: Model, settings: RateSettings, pack: Pack, horizon: in
     pairs = np.stack(np.broadcast_arrays(at_rate, at_rate[:, [settings.rates.index(1)]]))
     scored = np.isfinite(pairs).all(0)
     totals = np.zeros((3, len(pack.lengths), len(routes)))
-    np.add.at(totals, (slice(None), owners), np.stack([*np.where(scored, pairs, 0), scored]))
+    for total, terms in zip(totals, [*np.where(scored, pairs, 0), scored], strict=True):
+        np.add.at(total, owners, terms)
     return totals[:2] / np.maximum(totals[2], 1)
 
 

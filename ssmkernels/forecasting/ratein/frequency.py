@@ -35,7 +35,7 @@ def season_of(frequency: str | offsets.BaseOffset | timedelta, *, weekly: bool =
         return float(days * (1 if weekly else 365 / 7) / offset.n)
 
     first = _A_WEDNESDAY + offset
-    seconds = ((first + offset) - first) / timedelta(seconds=1)
+    seconds = ((first + offset) - first).total_seconds()
     if seconds <= 0:
         raise ValueError(f"frequency is {frequency!r}; expected a step forward in time")
     if _follows_months(offset):

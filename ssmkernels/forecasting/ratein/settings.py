@@ -63,8 +63,8 @@ class RateSettings(Settings):
 
     def route(self, rate: float, name: str = "a chosen rate") -> Route:
         """How to forecast at `rate`. An error calls the rate `name`."""
-        if not 0 < rate < math.inf:
-            raise ValueError(f"{name} is {rate!r}; expected a positive number")
+        if not 1e-6 <= rate <= 1e6:
+            raise ValueError(f"{name} is {rate!r}; expected a number from 1e-6 to 1e6")
         if self.mode in ("knob", "delta") and rate <= (self.delta_max_k or math.inf):
             return Route(w=1 / rate)
         factor = max(rate, 1 / rate)

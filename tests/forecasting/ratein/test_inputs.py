@@ -100,7 +100,8 @@ def test_every_container_gives_the_same_forecast_and_none_is_changed():
     ("settings", "message"),
     [
         ({"mode": "oracle"}, "mode is 'oracle'; expected one of 'fixed', 'knob', 'backtest'"),
-        ({"rate": 0}, "rate is 0; expected a positive number"),
+        ({"rate": 0}, "rate is 0; expected a number from 1e-6 to 1e6"),
+        ({"mode": "knob", "rate": 1e30}, "rate is 1e+30; expected a number from"),
         ({"rate": float("nan")}, "rate is nan; expected a finite number"),
         ({"rate": 1.5}, "rate is 1.5; expected 1, 2, 3, ... or 1/2, 1/3"),
         ({"mode": "mix", "rate": 2}, "rate is 2; expected 1, since mode 'mix' chooses"),
