@@ -16,8 +16,9 @@ from bench import record, smoke, suite
 from bench.cases import CASES
 
 # Each stage's share of the visit's time. What one leaves unused goes to those after it.
-STAGES = {"smoke": 60, "tests": 160, "sanitizer": 50, "sweep": 90, "timings": 220}
+STAGES = {"smoke": 60, "tests": 150, "sanitizer": 45, "sweep": 65, "timings": 260}
 _VISIT_SECONDS = 580
+_ROW_SECONDS = 25  # kept back for starting the timings and for their last row
 _SANITIZER_TOOLS = ("memcheck", "racecheck")
 _KERNEL_NAME_PARTS = ("s4d_", "s5_", "fft_", "selective_", "conv", "state_update", "token_")
 
@@ -31,7 +32,7 @@ def run(stages: Sequence[str], path: Path, dry_run: bool, commit: str | None) ->
     failed = False
     for i, stage in enumerate(stages):
         seconds = (deadline - time.monotonic()) * STAGES[stage] / sum(STAGES[later] for later in stages[i:])
-        outcome = _outcome(_command(stage, path, dry_run), seconds)
+        outcome = _outcome(_command(stage, path, dry_run, seconds), seconds)
         failed |= outcome.startswith("FAILED")
         record.update(path, stages=record.load(path).get("stages", {}) | {stage: outcome})
     return int(failed)
@@ -56,8 +57,8 @@ def _device(dry_run: bool) -> torch.device:
     return torch.device("cpu" if dry_run else "cuda")
 
 
-def _command(stage: str, path: Path, dry_run: bool) -> list[str]:
-    return [sys.executable, "-m", "bench.gpu", stage, str(path), *(["dry"] if dry_run else [])]
+def _command(stage: str, path: Path, dry_run: bool, seconds: float = 0) -> list[str]:
+    return [sys.executable, "-m", "bench.gpu", stage, str(path), str(seconds), *(["dry"] if dry_run else [])]
 
 
 def _tests(dry_run: bool) -> int:
@@ -86,7 +87,7 @@ def _cuda_on_host() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if host.absence() else host.emulated()
 
 
-def _run_stage(stage: str, path: Path, dry_run: bool) -> None:
+def _run_stage(stage: str, path: Path, seconds: float, dry_run: bool) -> None:
     """The last line that a stage prints is its outcome."""
     device = _device(dry_run)
     if stage.startswith("smoke"):
@@ -108,9 +109,9 @@ def _run_stage(stage: str, path: Path, dry_run: bool) -> None:
         record.update(path, sweep=sweep.run(device, tiny=dry_run))
         print("done")
     else:
-        suite.run(list(CASES), device, path, tiny=dry_run)
-        print("done")
+        left = suite.run(list(CASES), device, path, tiny=dry_run, seconds=seconds - _ROW_SECONDS)
+        print(f"out of time before finishing {', '.join(left)}" if left else "done")
 
 
 if __name__ == "__main__":
-    _run_stage(sys.argv[1], Path(sys.argv[2]), dry_run=len(sys.argv) > 3)
+    _run_stage(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]), dry_run=len(sys.argv) > 4)

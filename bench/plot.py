@@ -13,12 +13,15 @@ _COLOURS = {"forward": "#8fb8de", "train": "#3b6ea5", "forward_graph": "#f0d090"
 
 
 def draw(records: Sequence[Mapping[str, Any]], path: Path) -> None:
-    # The first dtype is the one that the device's targets are for.
-    tables = [[row for row in each["rows"] if row["dtype"] == each["rows"][0]["dtype"]] for each in records]
-    figure = Figure(figsize=(8 * len(records), 1.2 + 0.28 * max(map(len, tables))), layout="constrained")
-    for axes, record, rows in zip(
-        figure.subplots(1, len(records), squeeze=False)[0], records, tables, strict=True
-    ):
+    """Two panels side by side for each record."""
+    panels = [(record, rows) for record in records for rows in _halves(record["rows"])]
+    height = 1.2 + 0.28 * max(len(rows) for _, rows in panels)
+    figure = Figure(figsize=(14, height * len(records)), layout="constrained")
+    grid = figure.subplots(len(records), 2, sharex=True, squeeze=False)
+    for axes, (record, rows) in zip(grid.flat, panels, strict=True):
+        if not rows:
+            axes.remove()
+            continue
         _draw_bars(axes, rows, record["device_type"])
         labels = [f"{row['case']} {tuple(row['shape'])}" for row in rows]
         axes.set_yticks(range(len(rows)), labels, fontsize=9)
@@ -31,6 +34,14 @@ def draw(records: Sequence[Mapping[str, Any]], path: Path) -> None:
         axes.invert_yaxis()
         axes.legend(fontsize=8)
     figure.savefig(path, dpi=110)
+
+
+def _halves(rows: Sequence[Mapping[str, Any]]) -> list[Sequence[Mapping[str, Any]]]:
+    """The rows in the first dtype, which the device's targets are for, divided between two cases."""
+    rows = [row for row in rows if row["dtype"] == rows[0]["dtype"]]
+    starts = [i for i in range(1, len(rows)) if rows[i]["case"] != rows[i - 1]["case"]]
+    cut = min(starts, key=lambda start: abs(2 * start - len(rows)), default=len(rows))
+    return [rows[:cut], rows[cut:]]
 
 
 def _draw_bars(axes: Axes, rows: Sequence[Mapping[str, Any]], device_type: str) -> None:

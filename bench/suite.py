@@ -1,10 +1,13 @@
 """Measuring many rows into a record."""
 
 import concurrent.futures
+import itertools
+import math
 import multiprocessing
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,7 @@ import torch._inductor.config
 
 from bench import record, runner
 from bench.cases import CASES
-from bench.contest import Case, Setting
+from bench.contest import Case, Setting, Target
 
 DTYPES = {"cpu": (torch.float32,), "cuda": (torch.bfloat16, torch.float32)}
 
@@ -50,22 +53,48 @@ def _compile_ahead(name: str, setting: Setting, contender: str) -> None:
     torch.cuda.empty_cache()
 
 
+def by_worth(case: Case, setting: Setting) -> tuple[int, bool, bool]:
+    """The targets' dtype first. Within a dtype the ops, then layers and models, then cases with no target."""
+    device_type = setting.device.type
+    untargeted = case.targets[device_type] == Target()
+    return DTYPES[device_type].index(setting.dtype), untargeted, case.name not in case.ops
+
+
 def run(
-    names: Sequence[str], device: torch.device, path: Path, seed: int | None = None, tiny: bool = False
-) -> None:
-    """Measure the named cases. Each row is saved as soon as it is done, and other cases' rows are kept."""
-    settings = [
-        (CASES[name], setting) for name in names for setting in settings_of(CASES[name], device, seed, tiny)
-    ]
-    if device.type == "cuda":
-        slow = [(case, setting) for case, setting in settings if case.compiles]
-        in_processes(_compile_ahead, [(c.name, s, name) for c, s in slow for name in c.build(s).contenders])
+    names: Sequence[str],
+    device: torch.device,
+    path: Path,
+    seed: int | None = None,
+    tiny: bool = False,
+    seconds: float = math.inf,
+) -> list[str]:
+    """Measure the named cases. Each row is saved as soon as it is done, and other cases' rows are kept.
+
+    No row starts after `seconds`. Returns the cases, each with its dtype, that were then unfinished.
+    """
+    deadline = time.monotonic() + seconds
+    waiting = sorted(
+        (
+            (CASES[name], setting)
+            for name in names
+            for setting in settings_of(CASES[name], device, seed, tiny)
+        ),
+        key=lambda pair: by_worth(*pair),
+    )
     rows = [row for row in record.load(path).get("rows", []) if row["case"] not in names]
     sample_seconds = 0 if tiny else 0.01 if device.type == "cuda" else 0.1
-    if tiny:
-        torch.compiler.set_stance("force_eager")
-    # The dtype that the targets are for goes first, in case time runs out.
-    for case, setting in sorted(settings, key=lambda pair: DTYPES[device.type].index(pair[1].dtype)):
-        print(f"{case.name} {setting.shape} {setting.dtype}", file=sys.stderr, flush=True)
-        rows.append(runner.measure(case, setting, sample_seconds))
-        record.update(path, rows=sorted(rows, key=lambda row: list(CASES).index(row["case"])))
+    unfinished = []
+    for (case, dtype), group in itertools.groupby(waiting, lambda pair: (pair[0], pair[1].dtype)):
+        settings = [setting for _, setting in group]
+        if device.type == "cuda" and case.compiles and time.monotonic() < deadline:
+            jobs = [(case.name, each, name) for each in settings for name in case.build(each).contenders]
+            in_processes(_compile_ahead, jobs)
+        for setting in settings:
+            if time.monotonic() >= deadline:
+                unfinished.append(f"{case.name} in {str(dtype).removeprefix('torch.')}")
+                break
+            print(f"{case.name} {setting.shape} {dtype}", file=sys.stderr, flush=True)
+            with torch.compiler.set_stance("force_eager" if tiny else "default"):
+                rows.append(runner.measure(case, setting, sample_seconds))
+            record.update(path, rows=sorted(rows, key=lambda row: list(CASES).index(row["case"])))
+    return unfinished

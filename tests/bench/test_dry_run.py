@@ -18,6 +18,7 @@ def test_a_visit_rehearses_on_the_cpu(tmp_path):
     subprocess.run(command, cwd=record.ROOT, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"}, check=True)
     saved = record.load(path)
     assert list(saved["stages"]) == list(gpu.STAGES)
+    assert saved["stages"]["timings"] == "done"
     assert [row["case"] for row in saved["rows"]] == list(CASES)
     for row in saved["rows"]:
         assert report.fastest_peer(row, "forward"), row

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bench import record, report, runner
+from bench import record, report, runner, suite
 from bench.cases import CASES
 from bench.contest import OURS, Case, Contest, Setting, Target, differentiated, variant
 
@@ -65,11 +65,39 @@ def test_each_phase_has_its_own_fastest_peer_and_a_variant_is_no_peer():
     assert "state update at (1, 2, 3, 4): 0.50; target at most 0.60, met" in text
 
 
+def test_each_family_of_peers_has_its_own_ratio_and_verdict():
+    ours = {"forward": 0.3e-3, "train": 1.0, "first_call": 1.0, "peak_bytes": 130}
+    peers = {"chunked scan": {"forward": 1.0, "train": 1.5}, "usual S4D": {"forward": 2.0, "train": 5.0}}
+    scan = row([64, 1024, 768, 32, 1], 1, 1) | {"case": "s4d_conv", "dtype": "bfloat16"}
+    scan |= {"contenders": {OURS: ours, **peers}, "yardsticks": {"at one rate": {"train": 0.8}}}
+    text = report.markdown(HEAD | {"device_type": "cuda", "rows": [scan]})
+    assert "Geometric mean: 1.50×; target 2.0×, **missed**" in text
+    assert "Geometric mean against usual S4D: 5.0×; target 4.0×, met" in text
+    assert "Time at (64, 1024, 768, 32, 1): 300 µs; target at most 200 µs, **missed**" in text
+    assert "gradients: 1.80×; target at most 2.0×, met" in text
+    assert "Time over that at one rate" in text and "1.25×" in text
+
+
+def test_the_most_valuable_rows_come_first_and_those_out_of_time_are_named(tmp_path):
+    path = tmp_path / "record.json"
+    record.update(path, **HEAD)
+    left = suite.run(["s4d_step", "TimeSSM", "s4d_conv"], torch.device("cuda"), path, seconds=0)
+    order = ("s4d_conv", "TimeSSM", "s4d_step")
+    assert left == [f"{name} in {dtype}" for dtype in ("bfloat16", "float32") for name in order]
+
+
 def test_a_record_keeps_the_rows_of_unchanged_kernels(tmp_path):
     path = tmp_path / "record.json"
     record.begin(path, SETTING.device)
     kernels = record.load(path)["kernels"] | {"causal_conv1d, C++": "older"}
-    record.update(path, kernels=kernels, rows=[{"case": name} for name in ("nn.Mamba", "selective_scan")])
+    # A peer that is not installed may have joined the list since.
+    versions = record.installed_versions(record.load(path))
+    record.update(
+        path,
+        kernels=kernels,
+        versions=versions,
+        rows=[{"case": name} for name in ("nn.Mamba", "selective_scan")],
+    )
     record.begin(path, SETTING.device)
     assert record.load(path)["rows"] == [{"case": "selective_scan"}]
 
@@ -77,7 +105,7 @@ def test_a_record_keeps_the_rows_of_unchanged_kernels(tmp_path):
 def test_every_kernel_has_a_hash_of_its_sources():
     tables = record.KERNEL_SOURCES.values()
     hashed = record.source_files(pattern for table in tables for each in table.values() for pattern in each)
-    kernels = ("csrc/cpu/*.cpp", "csrc/cuda/selective*", "csrc/math/*", "ssmkernels/ops/**/triton*.py")
+    kernels = ("csrc/cpu/*.cpp", "csrc/cuda/*.cu", "csrc/math/*", "ssmkernels/ops/**/triton*.py")
     assert {path.resolve() for pattern in kernels for path in record.ROOT.glob(pattern)} <= set(hashed)
     for table in tables:
         assert {name.partition(",")[0] for name in table} == {
