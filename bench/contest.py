@@ -85,6 +85,8 @@ class Case:
     targets: Mapping[str, Target]  # for each device type
     ops: Sequence[str] = ()  # whose kernels it runs; a change to one outdates its rows
     compiles: bool = False  # whether its peers take long to compile
+    # With many slow peers: five rounds, and their forward alone is timed only if a target needs it.
+    brief: bool = False
     notes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # printed under a device type's rows
 
 

@@ -15,7 +15,7 @@ from bench.timing import Run, in_cuda_graph, medians, seconds_for, waiter
 
 # Loose, because the peers lose digits in (exp(z) - 1) / Λ. It tells one function from another, no more.
 _AGREEMENT = {torch.float32: 5e-3, torch.bfloat16: 5e-2}
-_ROUNDS = 7
+_ROUNDS, _BRIEF_ROUNDS = 7, 5
 # A peer's call that takes this long, and this many times the fastest peer's, is timed only once.
 _HOPELESS_SECONDS, _HOPELESS_RATIO = 0.2, 2.5
 # A peer with a target of its own is spared that, up to this time.
@@ -91,6 +91,9 @@ def measure(case: Case, setting: Setting, sample_seconds: float) -> dict[str, An
         if call
     }
     whole = "train" if ready[OURS].train else "forward"
+    target = case.targets.get(device.type, Target())
+    if case.brief and not target.forward:
+        runs = {key: run for key, run in runs.items() if key[1] == whole or not is_peer(key[0])}
     ours = runs[OURS, whole]
     seconds_for(ours)
     entries[OURS]["peak_bytes"] = limits.peak_bytes(ours.call, device)
@@ -104,15 +107,17 @@ def measure(case: Case, setting: Setting, sample_seconds: float) -> dict[str, An
     for words, call in contest.yardsticks.items():
         runs[variant(words), whole], entries[variant(words)] = Run(call, waiter(device)), {}
 
-    times = {key: seconds_for(run) for key, run in runs.items()}
-    rivals = set(_rivals(case.targets.get(device.type, Target()), whole, times))
+    times = _time_once(runs, entries)
+    runs = {key: runs[key] for key in times}
+    rivals = set(_rivals(target, whole, times))
     contending = {key: run for key, run in runs.items() if key in rivals or not _is_hopeless(*key, times)}
-    times |= medians(contending, _ROUNDS if sample_seconds else 1, sample_seconds, times)
+    rounds = 1 if not sample_seconds else _BRIEF_ROUNDS if case.brief else _ROUNDS
+    times |= medians(contending, rounds, sample_seconds, times)
     for (name, phase), seconds in times.items():
         entries[name][phase] = seconds
 
     if device.type == "cuda":
-        phases = {whole, "forward"} if case.targets["cuda"].forward else {whole}
+        phases = {whole, "forward"} if target.forward else {whole}
         # One graph at a time, since each keeps its own pool of memory.
         for (name, phase), run in runs.items():
             contender = ready.get(name, Contender(limit, limit, list))
@@ -137,6 +142,19 @@ def measure(case: Case, setting: Setting, sample_seconds: float) -> dict[str, An
         "yardsticks": {words: entries.pop(variant(words)) for words in contest.yardsticks},
         "contenders": entries,
     }
+
+
+def _time_once(runs: Mapping[tuple[str, str], Run], entries: dict[str, Any]) -> dict[tuple[str, str], float]:
+    """A peer that had room for its check may have none beside the later contenders. It is then missing."""
+    times = {}
+    for (name, phase), run in runs.items():
+        try:
+            times[name, phase] = seconds_for(run)
+        except torch.OutOfMemoryError as error:
+            if name == LIMIT or not is_peer(name):
+                raise
+            entries[name] = {"missing": _summary(error)}
+    return {key: seconds for key, seconds in times.items() if "missing" not in entries[key[0]]}
 
 
 def _rivals(target: Target, phase: str, times: Mapping[tuple[str, str], float]) -> Iterator[tuple[str, str]]:

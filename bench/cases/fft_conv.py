@@ -13,7 +13,7 @@ from bench.contest import OURS, Case, Contender, Contest, Setting, Target, compi
 
 SHAPES = [(128, 1280, 384), (1, 1120, 384), (64, 1024, 768), (64, 4096, 768), (64, 16384, 768)]
 # At these batches torch.fft by autograd trains in up to a second on two cores.
-_CPU_BATCHES = [32, 1, 16, 4, 1]
+_CPU_BATCHES = [24, 1, 16, 4, 1]
 _FFT, _BY_AUTOGRAD, _TUNED, _NVIDIA = "torch.fft", "torch.fft by autograd", "torch.fft, tuned", "NVIDIA"
 
 
@@ -88,4 +88,5 @@ CASE = Case(
         "cuda": Target(against={_FFT: Target(3), _BY_AUTOGRAD: Target(3), _NVIDIA: Target(1)}),
     },
     ops=["fft_conv"],
+    brief=True,
 )

@@ -98,5 +98,6 @@ CASE = Case(
         ),
     },
     ops=["s4d_conv", "s4d_kernel", "fft_conv"],
-    notes={"cpu": "At length 16,384 there are 192 channels, since the usual code would need 13 GB for 768."},
+    brief=True,
+    notes={"cpu": "Length 16,384 has 192 channels. With 768 the usual code would need about 13 GB."},
 )

@@ -87,6 +87,7 @@ FILTER = Case(
     build=_build_filter,
     targets={"cpu": Target(), "cuda": Target()},
     ops=["s4d_kernel"],
+    brief=True,
 )
 
 STEP = Case(

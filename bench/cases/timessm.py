@@ -77,16 +77,17 @@ CASE = Case(
     build=functools.partial(_build, True),
     targets={"cpu": Target(10, most_over_products=2), "cuda": Target(3)},
     ops=s4d_conv.CASE.ops,
+    brief=True,
 )
 
 WITH_RATES = dataclasses.replace(
     CASE,
     name="TimeSSM_rates",
-    shapes={"cpu": [(MOST_RATES, 128, 256, MOST_RATES)], "cuda": [(128, 1024, 256, MOST_RATES)]},
+    shapes={"cpu": [(MOST_RATES, 128, 96, MOST_RATES)], "cuda": [(128, 1024, 256, MOST_RATES)]},
     tiny_shape=(2, 3, 2, 2),
     largest_random_shape=(24, 256, 256, MOST_RATES),
     targets={"cpu": CASE.targets["cpu"], "cuda": Target(6)},
-    notes={"cpu": "The context is training's shortest. At 1,024 the usual code would keep 9 GB of powers."},
+    notes={"cpu": "The window is short, since at 1,024 + 256 the usual code would keep 9 GB of powers."},
 )
 
 FORECAST = dataclasses.replace(

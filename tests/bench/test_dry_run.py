@@ -21,7 +21,7 @@ def test_a_visit_rehearses_on_the_cpu(tmp_path):
     assert saved["stages"]["timings"] == "done"
     assert [row["case"] for row in saved["rows"]] == list(CASES)
     for row in saved["rows"]:
-        assert report.fastest_peer(row, "forward"), row
+        assert all(report.fastest_peer(row, phase) for phase in report.targets_of(row, "cpu")), row
         for name, entry in row["contenders"].items():
             assert entry.get("missing", "ModuleNotFoundError").startswith("ModuleNotFoundError"), (name, row)
     assert saved["sweep"][0]["backward"]

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -13,11 +15,18 @@ def absent():
     import a_peer_that_is_not_installed  # noqa: F401
 
 
+def crowded_out(x):
+    def fail():
+        raise torch.OutOfMemoryError("no room")
+
+    return dataclasses.replace(differentiated(lambda x: 2 * x, [x], x), train=fail)
+
+
 def doubling(setting):
     x = torch.randn(setting.shape)
     functions = {OURS: lambda x: 2 * x, "sum": lambda x: x + x, "wrong": lambda x: 3 * x}
     contenders = {name: lambda f=f: differentiated(f, [x], x) for name, f in functions.items()}
-    return Contest(contenders | {"absent": absent}, moved_bytes=4 * x.nbytes)
+    return Contest(contenders | {"absent": absent, "large": lambda: crowded_out(x)}, moved_bytes=4 * x.nbytes)
 
 
 def test_only_peers_that_run_and_agree_are_timed():
@@ -26,6 +35,7 @@ def test_only_peers_that_run_and_agree_are_timed():
     assert entries[OURS]["peak_bytes"] >= 8000
     assert set(entries["wrong"]) == {"missing"} and "differ from ours" in entries["wrong"]["missing"]
     assert "a_peer_that_is_not_installed" in entries["absent"]["missing"]
+    assert entries["large"] == {"missing": "OutOfMemoryError: no room"}
 
 
 def row(shape, ours, peer):
