@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._dynamo.config
 import torch._inductor.config
 
 from bench import record, runner
@@ -25,6 +26,8 @@ DTYPES = {"cpu": (torch.float32,), "cuda": (torch.bfloat16, torch.float32)}
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir(), "ssmkernels-bench-jax")))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# Several peers share one compiled function, each with its own strides and a shorter last piece.
+torch._dynamo.config.recompile_limit = 32
 
 
 def settings_of(case: Case, device: torch.device, seed: int | None, tiny: bool) -> list[Setting]:
