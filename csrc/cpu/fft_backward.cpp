@@ -36,19 +36,10 @@ class Backward : Thread {
 
   void run(int64_t thread) {
     bool shares_filter = work_.continues(thread);
-    work_.for_each_panel(thread, [&](const Panel& panel, const Panel* next, bool opens, bool closes) {
-      lookahead_.clear();
-      for (const Strided<3>* tensor : {&p_.gate, &call_.d_out, &call_.d_gate, &call_.d_u})
-        lookahead_.add(panel.of(*tensor));
-      if (closes) lookahead_.add(taps_of(call_.d_kernel, panel));
-      if (next && closes) lookahead_.add(taps_of(p_.kernel, *next));
-      if (next) lookahead_.add(next->of(p_.u));
-      if (opens) {
-        transform_filters(panel);
-        std::fill(sums_, of_unit(sums_, panel_units_), Point{});
-      }
-      differentiate_panel(panel);
-      if (closes) write_d_taps(panel, std::exchange(shares_filter, false));
+    work_.for_each_panel(thread, [&](const Panel& panel, const Panel* next) {
+      look_ahead(panel, next, {&p_.gate, &call_.d_out, &call_.d_gate, &call_.d_u}, &call_.d_kernel);
+      differentiate_panel(panel, shares_filter);
+      shares_filter &= !panel.closes;
     });
   }
 
@@ -69,7 +60,7 @@ class Backward : Thread {
   Floats *const d_out_buffer_, *const carries_;
   float* const shared_d_taps_;
 
-  void differentiate_panel(const Panel& panel) {
+  void differentiate_panel(const Panel& panel, bool shares_filter) {
     const View u = View(work_, panel.of(p_.u), u_buffer_).read();
     const View gate(work_, panel.of(p_.gate), gate_buffer_),
         d_out(work_, panel.of(call_.d_out), d_out_buffer_);
@@ -77,7 +68,7 @@ class Backward : Thread {
     const View d_u(work_, panel.of(call_.d_u), u_buffer_, plan_.windows == 1);
     const Steps all{0, panel.length}, owned{panel.first_owned, panel.length};
     for (int64_t unit = 0, units = work_.units_in(panel.channels); unit < units; ++unit) {
-      const Point* filter = of_unit(filters_, unit);
+      const Point* filter = filter_of(panel, unit);
       if (p_.gate.data) {
         begin_transform(u[unit], all, points_);
         convolve(plan_, points_, filter, u_spectrum_, lookahead_);
@@ -89,9 +80,12 @@ class Backward : Thread {
         if (unit == 0) d_out.read();
         begin_transform(d_out[unit], owned, points_);
       }
-      correlate(plan_, points_, filter, u_spectrum_, of_unit(sums_, unit), lookahead_);
+      Point* sums = of_unit(sums_, panel, unit);
+      if (panel.opens) std::memset(sums, 0, plan_.padded_points() * sizeof(Point));
+      correlate(plan_, points_, filter, u_spectrum_, sums, lookahead_);
       end_inverse(points_, d_u[unit], all);
       if (plan_.windows > 1) pass_on_halo(panel, unit);
+      if (panel.closes) write_d_taps(sums, panel, unit, shares_filter);
     }
     d_gate.write(panel.first_owned), d_u.write(panel.first_owned);
   }
@@ -115,14 +109,15 @@ class Backward : Thread {
     std::copy_n(d_u, vectors, carry);
   }
 
-  void write_d_taps(const Panel& panel, bool shared) {
-    Matrix target = taps_of(call_.d_kernel, panel);
-    if (shared) target.data = reinterpret_cast<char*>(shared_d_taps_), target.row_stride = target.columns;
-    const View d_taps(work_, target, u_buffer_);
-    for (int64_t unit = 0; unit < work_.units_in(panel.channels); ++unit) {
-      synthesise(plan_, of_unit(sums_, unit), 1.0f / plan_.size(), lookahead_);
-      end_inverse(of_unit(sums_, unit), d_taps[unit], {0, p_.used_taps()});
+  void write_d_taps(Point* sums, const Panel& panel, int64_t unit, bool shares_filter) {
+    Matrix target = taps_of(call_.d_kernel, narrowed(panel, unit));
+    if (shares_filter) {
+      target.data = reinterpret_cast<char*>(shared_d_taps_ + unit * work_.unit_channels() * target.columns);
+      target.row_stride = target.columns;
     }
+    const View d_taps(work_, target, taps_buffer_);
+    synthesise(plan_, sums, 1.0f / plan_.size(), lookahead_);
+    end_inverse(sums, d_taps[0], {0, p_.used_taps()});
     d_taps.write(0);
   }
 };

@@ -20,12 +20,8 @@ class Forward : Thread {
   Forward(const Work& work, Arena& arena, const ForwardCall& call) : Thread(work, arena), call_(call) {}
 
   void run(int64_t thread) {
-    work_.for_each_panel(thread, [&](const Panel& panel, const Panel* next, bool opens, bool closes) {
-      lookahead_.clear();
-      lookahead_.add(panel.of(p_.gate)), lookahead_.add(panel.of(call_.out));
-      if (next && closes) lookahead_.add(taps_of(p_.kernel, *next));
-      if (next) lookahead_.add(next->of(p_.u));
-      if (opens) transform_filters(panel);
+    work_.for_each_panel(thread, [&](const Panel& panel, const Panel* next) {
+      look_ahead(panel, next, {&p_.gate, &call_.out});
       convolve_panel(panel);
     });
   }
@@ -38,8 +34,9 @@ class Forward : Thread {
     const View gate(work_, panel.of(p_.gate), gate_buffer_), out(work_, panel.of(call_.out), u_buffer_);
     const Steps owned{panel.first_owned, panel.length};
     for (int64_t unit = 0, units = work_.units_in(panel.channels); unit < units; ++unit) {
+      const Point* filter = filter_of(panel, unit);
       begin_transform(u[unit], {0, panel.length}, points_);
-      convolve(plan_, points_, of_unit(filters_, unit), nullptr, lookahead_);
+      convolve(plan_, points_, filter, nullptr, lookahead_);
       if (!p_.gate.data) {
         end_inverse(points_, out[unit], owned);
         continue;

@@ -6,7 +6,7 @@ namespace ssm::fft {
 namespace {
 
 // Passes run one after another on this many points, which stay in L1 beside the spectra that stream by.
-constexpr int64_t kChunk = 8192 / sizeof(Point);
+constexpr int64_t kChunk = 16384 / sizeof(Point);
 
 template <int... Radix, class Body>
 SSM_INLINE void with_radix(std::integer_sequence<int, Radix...>, int radix, const Body& body) {
@@ -24,7 +24,7 @@ __attribute__((noinline)) void middle_pass(const Plan::Level& level, Point* bloc
       Point x[Radix];
       const auto twiddle = [&](int k) { return Point{splat(twiddles[k - 1].re), splat(twiddles[k - 1].im)}; };
       SSM_UNROLL for (int k = 0; k < Radix; ++k) {
-        x[k] = {legs[k * stride].re, legs[k * stride].im};
+        x[k] = get(legs[k * stride]);
         if (Inverse && k) x[k] = conj_mul(twiddle(k), x[k]);
       }
       dft<Radix, Inverse>(x);
@@ -55,8 +55,7 @@ struct Walk {
     for (int64_t first = begin; first < end; first += Radix) {
       walk.lookahead.template turn<Radix*(Forward + Inverse) / 2>();
       Point x[Radix];
-      SSM_UNROLL for (int k = 0; k < Radix; ++k)
-          x[k] = {walk.points[first + k].re, walk.points[first + k].im};
+      SSM_UNROLL for (int k = 0; k < Radix; ++k) x[k] = get(walk.points[first + k]);
       if constexpr (Forward) dft<Radix, false>(x);
       SSM_UNROLL for (int k = 0; k < Radix; ++k) x[k] = walk.map(first + k, x[k]);
       if constexpr (Inverse) dft<Radix, true>(x);

@@ -10,7 +10,7 @@ namespace ssm::fft {
 
 class Lookahead {
  public:
-  void clear() { next_ = count_ = current_.lines = 0; }
+  void clear() { next_ = count_ = current_.fours = 0; }
 
   void add(Matrix m) {
     if (m.column_stride != 1) m = m.transposed();
@@ -18,39 +18,58 @@ class Lookahead {
     const uintptr_t start = reinterpret_cast<uintptr_t>(m.data);
     const int64_t bytes = element_bytes(m.dtype), row_bytes = m.row_stride * bytes;
     const int64_t lines = ceil_div(start % kLine + m.columns * bytes, kLine);
-    if (row_bytes < m.columns * bytes + kLine)  // No whole line lies between two rows.
-      list(start, 1, 0, lines + (m.rows - 1) * row_bytes / kLine, kLine);
-    else if (m.rows > lines)
-      list(start, lines, kLine, m.rows, row_bytes);
-    else
-      list(start, m.rows, row_bytes, lines, kLine);
+    if (row_bytes < m.columns * bytes + kLine) {  // No whole line lies between two rows.
+      list_dense(start, lines + (m.rows - 1) * row_bytes / kLine);
+    } else if (m.rows <= lines) {
+      for (int64_t row = 0; row < m.rows; ++row) list_dense(start + row * row_bytes, lines);
+    } else {
+      // Neighbouring lines go together, as an even stride alone keeps to a few of the cache's slices.
+      for (int64_t line = 0, width; line < lines; line += width) {
+        width = lines - line >= 4 ? 4 : lines - line >= 2 ? 2 : 1;
+        list({start + line * kLine, width > 1 ? kLine : row_bytes,
+              width > 2 ? 2 * kLine : 2 * row_bytes / width, 4 * row_bytes / width,
+              ceil_div(m.rows * width, 4)});
+      }
+    }
   }
 
   template <int Lines>
   SSM_INLINE void turn() {
-    if (current_.lines <= 0) {
+    constexpr int kFours = (Lines + 2) / 4 + (Lines < 2);
+    if (current_.fours <= 0) {
       if (next_ == count_) return;
       current_ = runs_[next_++];
     }
-    uintptr_t address = current_.address;
-    SSM_UNROLL for (int i = 0; i < Lines; ++i, address += current_.step)
-        __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
-    current_.address = address, current_.lines -= Lines;
+    Run run = current_;
+    SSM_UNROLL for (int i = 0; i < kFours; ++i, run.address += run.step) {
+      fetch(run.address), fetch(run.address + run.near);
+      fetch(run.address + run.far), fetch(run.address + run.far + run.near);
+    }
+    current_.address = run.address, current_.fours = run.fours - kFours;
   }
 
  private:
   static constexpr int64_t kLine = 64, kCapacity = 128;
 
+  // Groups of four lines, which lie 0, near, far and near + far bytes on.
   struct Run {
     uintptr_t address;  // an integer, as the last turn may pass the tensor's end
-    int64_t step, lines;
+    int64_t near, far, step, fours;
   };
 
   Run current_{}, runs_[kCapacity];
   int64_t next_ = 0, count_ = 0;
 
-  void list(uintptr_t start, int64_t runs, int64_t run_bytes, int64_t lines, int64_t step) {
-    for (; runs > 0 && count_ < kCapacity; --runs, start += run_bytes) runs_[count_++] = {start, step, lines};
+  static SSM_INLINE void fetch(uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
+  }
+
+  void list(Run run) {
+    if (count_ < kCapacity) runs_[count_++] = run;
+  }
+
+  void list_dense(uintptr_t start, int64_t lines) {
+    list({start, kLine, 2 * kLine, 4 * kLine, ceil_div(lines, 4)});
   }
 };
 

@@ -18,10 +18,18 @@ struct Place {
 // The float32 samples of one unit in one window.
 struct Samples {
   float* data;
-  int64_t stride;
+  int64_t stride, vector_bytes;
 
-  SSM_INLINE Floats get(Place place) const { return widen(data + place.time * stride, place.count); }
-  SSM_INLINE void set(Place place, Floats x) const { narrow(data + place.time * stride, x, place.count); }
+  SSM_INLINE Floats get(Place place) const { return widen(at(place), place.count); }
+  SSM_INLINE void set(Place place, Floats x) const { narrow(at(place), x, place.count); }
+
+ private:
+  // A pass walks more streams than hardware follows, so each asks for its own third vector from here.
+  SSM_INLINE float* at(Place place) const {
+    float* address = data + place.time * stride;
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + 3 * vector_bytes));
+    return address;
+  }
 };
 
 struct Steps {
@@ -94,8 +102,11 @@ __attribute__((noinline)) void outer_pass(const Plan& plan, Point* points, Steps
     }
     const int64_t width = std::min<int64_t>(kWidth, inner_size - j);
     if (width == kWidth && j >= steps.first && j + (kRadix - 1) * inner_size + kWidth <= steps.end) {
-      SSM_UNROLL for (int k = 0; k < kRadix; ++k) samples[k] =
-          map(Place{j + k * inner_size, kLanes}, samples[k]);
+      int64_t time = j;
+      SSM_UNROLL for (int k = 0; k < kRadix; ++k, time += inner_size) {
+        asm("" : "+r"(time));  // Or gcc would keep a pointer for each leg of each tensor, on the stack.
+        samples[k] = map(Place{time, kLanes}, samples[k]);
+      }
     } else {
       Floats edge[kRadix];  // Indexed by a variable, `samples` could not stay in registers.
       SSM_UNROLL for (int k = 0; k < kRadix; ++k) edge[k] = samples[k];

@@ -25,7 +25,7 @@ class Search {
   Plan best;  // without its twiddles
 
  private:
-  static constexpr double kOuterPass = 7, kMiddlePass = 1.5, kWindowOverhead = 150;
+  static constexpr double kOuterPass = 7, kMiddlePass = 1, kTwiddle = 1.4, kWindowOverhead = 150;
   static constexpr int64_t kPointsInCache = 1024;
 
   const Lanes lanes_;
@@ -46,7 +46,7 @@ class Search {
     for_each_radix(MiddleRadices{}, [&](int radix) {
       if (!radices_.empty() && radix > radices_.back()) return;
       radices_.push_back(radix);
-      visit(inner_size * radix, cost + kMiddlePass + arithmetic(radix));
+      visit(inner_size * radix, cost + kMiddlePass + kTwiddle * (radix - 1) / radix + arithmetic(radix));
       radices_.pop_back();
     });
   }

@@ -32,6 +32,15 @@ using Point = Complex<Floats>;
 // Assigned whole, a Point would pass through the stack.
 SSM_INLINE void put(Point& target, Point value) { target.re = value.re, target.im = value.im; }
 
+// Left alone, gcc would load each part once for its sum and again for its difference.
+SSM_INLINE Point get(const Point& source) {
+  Floats re = source.re, im = source.im;
+#ifdef __AVX2__
+  asm("" : "+v"(re), "+v"(im));
+#endif
+  return {re, im};
+}
+
 struct Plan {
   // A pass between the outer one and the leaves. It splits blocks of `span` points into `radix` shorter ones.
   struct Level {

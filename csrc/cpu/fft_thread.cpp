@@ -8,10 +8,10 @@ View::View(const Work& work, Matrix matrix, Floats* buffer, bool may_be_in_place
   const bool dense =
       by_time ? matrix.column_stride == 1 : matrix.row_stride == 1 && matrix.rows % kLanes == 0;
   if (may_be_in_place && dense && matrix.dtype == DType::kFloat32) {
-    buffer_ = nullptr, first_ = {reinterpret_cast<float*>(matrix.data), matrix.column_stride};
+    buffer_ = nullptr, data_ = reinterpret_cast<float*>(matrix.data), stride_ = matrix.column_stride;
     unit_floats_ = work.unit_channels() * matrix.row_stride;
   } else {
-    first_ = {reinterpret_cast<float*>(buffer), by_time ? 1 : kLanes};
+    data_ = reinterpret_cast<float*>(buffer), stride_ = by_time ? 1 : kLanes;
     unit_floats_ = pitch(plan_) * kLanes;
   }
 }
@@ -49,7 +49,24 @@ Thread::Thread(const Work& work, Arena& arena)
       points_(arena.take<Point>(plan_.padded_points())),
       filters_(take_spectra(arena)),
       u_buffer_(take_buffer(arena)),
-      gate_buffer_(take_buffer(arena)) {}
+      gate_buffer_(take_buffer(arena)),
+      taps_buffer_(arena.take<Floats>(plan_.points())) {}
+
+void Thread::look_ahead(const Panel& panel, const Panel* next, std::initializer_list<const Strided<3>*> later,
+                        const Strided<3>* d_kernel) {
+  const auto add_later = [&](const Panel& which) {
+    for (const Strided<3>* tensor : later) lookahead_.add(which.of(*tensor));
+    if (d_kernel && which.closes) lookahead_.add(taps_of(*d_kernel, which));
+  };
+  // A short panel ends before its own requests would arrive. Two long ones would crowd the cache.
+  const bool is_short = panel_units_ * plan_.points() <= 256;
+  lookahead_.clear();
+  if (!is_short) add_later(panel);
+  if (!next) return;
+  if (next->opens) lookahead_.add(taps_of(p_.kernel, *next));
+  lookahead_.add(next->of(p_.u));
+  if (is_short) add_later(*next);
+}
 
 void Thread::begin_transform(Samples source, Steps steps, Point* points) {
   outer_pass<false, true>(plan_, points, steps, lookahead_,
@@ -61,18 +78,17 @@ void Thread::end_inverse(Point* points, Samples target, Steps steps) {
                           [=](Place place, Floats x) { return target.set(place, x), x; });
 }
 
-void Thread::transform_filters(const Panel& panel) {
-  const View taps = View(work_, taps_of(p_.kernel, panel), u_buffer_).read();
-  for (int64_t unit = 0; unit < work_.units_in(panel.channels); ++unit) {
-    const int64_t channel = panel.channel + unit * work_.unit_channels();
-    Floats skip{};
-    if (p_.skip && plan_.lanes == Lanes::kTime)
-      skip = splat(p_.skip[channel]);
-    else if (p_.skip)
-      skip = widen(p_.skip + channel, std::min<int64_t>(kLanes, p_.channels - channel));
-    begin_transform(taps[unit], {0, p_.used_taps()}, of_unit(filters_, unit));
-    analyse(plan_, of_unit(filters_, unit), skip, 1.0f / plan_.size(), lookahead_);
-  }
+const Point* Thread::filter_of(const Panel& panel, int64_t unit) {
+  Point* filter = of_unit(filters_, panel, unit);
+  if (!panel.opens) return filter;
+  const Panel own = narrowed(panel, unit);
+  Floats skip{};
+  if (p_.skip)
+    skip = plan_.lanes == Lanes::kTime ? splat(p_.skip[own.channel])
+                                       : widen(p_.skip + own.channel, own.channels);
+  begin_transform(View(work_, taps_of(p_.kernel, own), taps_buffer_).read()[0], {0, p_.used_taps()}, filter);
+  analyse(plan_, filter, skip, 1.0f / plan_.size(), lookahead_);
+  return filter;
 }
 
 }  // namespace ssm::fft

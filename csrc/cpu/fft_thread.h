@@ -30,7 +30,10 @@ class View {
   // The distance between units in a buffer. It is odd, so that they fall in different cache sets.
   static int64_t pitch(const Plan& plan) { return plan.points() | 1; }
 
-  Samples operator[](int64_t unit) const { return {first_.data + unit * unit_floats_, first_.stride}; }
+  Samples operator[](int64_t unit) const {
+    const int64_t vector_floats = plan_.lanes == Lanes::kTime ? kLanes : stride_;
+    return {data_ + unit * unit_floats_, stride_, vector_floats * int64_t{sizeof(float)}};
+  }
 
   // Fills the buffer from the tensor.
   const View& read() const;
@@ -42,8 +45,8 @@ class View {
   const Plan& plan_;
   const Matrix matrix_;
   Floats* buffer_;  // null if in place
-  Samples first_;
-  int64_t unit_floats_;
+  float* data_;
+  int64_t stride_, unit_floats_;
 
   template <class Copy>
   void for_each_piece(int64_t first, const Copy& copy) const;
@@ -58,22 +61,37 @@ class Thread {
   const Plan& plan_;
   const int64_t panel_units_;
   Point *const points_, *const filters_;
-  Floats *const u_buffer_, *const gate_buffer_;
+  Floats *const u_buffer_, *const gate_buffer_, *const taps_buffer_;
   Lookahead lookahead_;
 
   Floats* take_buffer(Arena& arena) const { return arena.take<Floats>(panel_units_ * View::pitch(plan_)); }
   Point* take_spectra(Arena& arena) const { return arena.take<Point>(panel_units_ * plan_.padded_points()); }
-  Point* of_unit(Point* spectra, int64_t unit) const { return spectra + unit * plan_.padded_points(); }
+
+  // A panel that alone has its filter is done with each unit's spectra at once, so they share one place.
+  Point* of_unit(Point* spectra, const Panel& panel, int64_t unit) const {
+    return spectra + (panel.opens && panel.closes ? 0 : unit * plan_.padded_points());
+  }
 
   Matrix taps_of(const Strided<3>& kernel, const Panel& panel) const {
     return kernel.rectangle(panel.channels, p_.used_taps(), panel.filter, panel.channel, 0);
   }
 
+  Panel narrowed(Panel panel, int64_t unit) const {
+    const int64_t before = unit * work_.unit_channels();
+    panel.channel += before, panel.channels = std::min(work_.unit_channels(), panel.channels - before);
+    return panel;
+  }
+
+  // Lists the memory that is needed soon. `later` are the tensors that a panel uses after u, in their order.
+  void look_ahead(const Panel& panel, const Panel* next, std::initializer_list<const Strided<3>*> later,
+                  const Strided<3>* d_kernel = nullptr);
+
   void begin_transform(Samples source, Steps steps, Point* points);
   void end_inverse(Point* points, Samples target, Steps steps);
 
-  // Fills `filters_`. The skip term is one more tap at lag zero, and the inverse's 1/M goes here too.
-  void transform_filters(const Panel& panel);
+  // The spectrum of a unit's filter, which the panel that opens it computes. The skip term is one more tap at
+  // lag zero, and the inverse transform's 1/M is here too.
+  const Point* filter_of(const Panel& panel, int64_t unit);
 };
 
 // Runs Worker(work, arena, call).run(thread) on each thread, and then finish(thread, worker) in order.

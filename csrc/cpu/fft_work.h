@@ -26,7 +26,8 @@ struct Problem {
 // A few neighbouring channels of one row, in one window.
 struct Panel {
   int64_t row, filter, channel, channels, start, length;
-  int64_t first_owned;  // The steps before it are the halo.
+  int64_t first_owned;               // The steps before it are the halo.
+  bool opens = true, closes = true;  // whether it is its thread's first, and last, with these taps
 
   Matrix of(const Strided<3>& tensor) const {
     return tensor.data ? tensor.rectangle(channels, length, row, channel, start) : Matrix{};
@@ -62,22 +63,22 @@ class Work {
     return position > 0 && rows_[position].first == rows_[position - 1].first;
   }
 
-  // Calls body(panel, next, opens, closes) for each of a thread's panels. The flags mark the first and the
-  // last of its panels with one filter, and `next` is null at the end.
+  // Calls body(panel, next) for each of a thread's panels. `next` is null at the end.
   template <class Body>
   void for_each_panel(int64_t thread, const Body& body) const {
     int64_t left = (first_item(thread + 1) - first_item(thread)) * plan->windows;
     int64_t group = first_item(thread) / problem.batch, position = first_item(thread) % problem.batch;
     int64_t window = plan->windows - 1;
     Panel next = first_panel(thread);
-    for (bool opens = true; left-- > 0;) {
-      const Panel current = next;
+    while (left-- > 0) {
+      Panel current = next;
       if (--window < 0) window = plan->windows - 1, ++position;
       if (position == problem.batch) position = 0, ++group;
       next = panel(group, position, window);
-      const bool closes = !left || !current.shares_filter_with(next);
-      body(current, left ? &next : nullptr, opens, closes);
-      opens = closes;
+      next.closes =
+          window == 0 && (position + 1 == problem.batch || rows_[position + 1].first != next.filter);
+      current.closes = next.opens = !left || !current.shares_filter_with(next);
+      body(current, left ? &next : nullptr);
     }
   }
 
