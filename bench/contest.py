@@ -87,6 +87,7 @@ class Case:
     compiles: bool = False  # whether its peers take long to compile
     # With many slow peers: five rounds, and their forward alone is timed only if a target needs it.
     brief: bool = False
+    make_possible: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple  # mends a random shape
     notes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # printed under a device type's rows
 
 

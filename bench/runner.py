@@ -27,10 +27,11 @@ GRAPH_PHASES = {"forward": "forward_graph", "train": "graph"}
 def random_shapes(case: Case, seed: int) -> list[tuple[int, ...]]:
     """Five shapes with each size drawn log-uniformly. A size of 1 stays 1."""
     draw = random.Random(f"{case.name} {seed}")
-    return [
+    shapes = [
         tuple(min(most, round(2 * (most / 2) ** draw.random())) for most in case.largest_random_shape)
         for _ in range(5)
     ]
+    return list(map(case.make_possible, shapes))
 
 
 def prepare(

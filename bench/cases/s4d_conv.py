@@ -51,7 +51,7 @@ def build(setting: Setting) -> Contest:
     u, gate, d_out = fft_conv.make_sequences(setting)
     inputs = [u, gate, *make_modes(channels, modes, device), torch.randn(channels, device=device)]
     rates = Rates.in_turn(count, batch, device)
-    count, ours = len(rates.distinct), _ours(rates.as_argument())
+    ours = _ours(rates.as_argument())
     by_channels = fft_conv.channel_first(inputs, d_out)
 
     def usual() -> Contender:
@@ -73,11 +73,12 @@ def build(setting: Setting) -> Contest:
     for name, form in forms.items():
         contenders[name] = functools.partial(tuned, form, False)
         contenders[f"{name}, compiled"] = functools.partial(tuned, form, True)
+    at_one_rate = differentiated(_ours(1.0), inputs, d_out).train
     return Contest(
         contenders,
         moved_bytes=8 * u.nbytes,  # as for `fft_conv`
         tensor_bytes=2 * (d_out.nbytes + sum(tensor.nbytes for tensor in inputs)),
-        yardsticks={"at one rate": differentiated(_ours(1.0), inputs, d_out).train} if count > 1 else {},
+        yardsticks={"at one rate": at_one_rate} if count > 1 and at_one_rate else {},
     )
 
 
@@ -87,6 +88,7 @@ CASE = Case(
     shapes={"cpu": _CPU_SHAPES, "cuda": [_ONE_RATE[0], (*_ONE_RATE[0][:4], MOST_RATES), *_ONE_RATE[1:]]},
     tiny_shape=(3, 37, 2, 4, 2),
     largest_random_shape=(32, 3000, 500, 64, MOST_RATES),
+    make_possible=lambda shape: (*shape[:-1], min(shape[0], shape[-1])),  # Each rate needs a row.
     build=build,
     targets={
         "cpu": Target(4, most_memory=2, against={usual_s4d.NAME: Target(30)}),

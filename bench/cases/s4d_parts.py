@@ -59,7 +59,7 @@ def _build_step(setting: Setting) -> Contest:
     u, gate, _ = fft_conv.make_sequences(setting._replace(shape=(batch, 1, channels)))
     (A, C, step), skip = make_modes(channels, modes, device), torch.randn(channels, device=device)
     state = torch.randn(batch, channels, modes, dtype=A.dtype, device=device)
-    numbers = [state, torch.exp(step[:, None] * A), torch.expm1(step[:, None] * A) / A, C]
+    numbers = (state, torch.exp(step[:, None] * A), torch.expm1(step[:, None] * A) / A, C)
 
     def contender(call: Callable[[], Sequence[Tensor]]) -> Contender:
         return Contender(call, None, call)

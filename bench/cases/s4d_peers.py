@@ -24,15 +24,14 @@ class Elementwise:
     """The parts that a compiler can fuse. The rest is matrix products, transforms and complex numbers."""
 
     def __init__(self, compile_them: bool) -> None:
-        self.gated, self._exponentials = (
-            compiled(function, dynamic=True) if compile_them else function
-            for function in (gated, _exponentials)
-        )
+        self.gated = compiled(gated, dynamic=True) if compile_them else gated
+        self._exponentials = compiled(_exponentials, dynamic=True) if compile_them else _exponentials
 
     def powers(self, z: Tensor, exponents: Tensor) -> Tensor:
         """exp(z · exponent), as (..., exponents, modes)."""
-        parts = (part.flatten(0, -2).contiguous() for part in (z.real, z.imag))
-        return torch.view_as_complex(self._exponentials(*parts, exponents)).unflatten(0, z.shape[:-1])
+        real, imaginary = (part.flatten(0, -2).contiguous() for part in (z.real, z.imag))
+        pairs = self._exponentials(real, imaginary, exponents)
+        return torch.view_as_complex(pairs).unflatten(0, z.shape[:-1])
 
 
 def _side_by_side(numbers: Tensor) -> Tensor:

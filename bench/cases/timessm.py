@@ -58,7 +58,7 @@ def _build(train: bool, setting: Setting) -> Contest:
         return Contender(forward, None, lambda: [forward()])
 
     def usual() -> Contender:
-        filters = config.blocks * len(rates.distinct)
+        filters = config.blocks * count
         usual_s4d.require_room(context + horizon, config.expand * config.width, config.state, filters, device)
         model: Any = copy.deepcopy(start)
         for block in model.blocks:
@@ -76,6 +76,7 @@ CASE = Case(
     largest_random_shape=(8, 1024, 256, 1),
     build=functools.partial(_build, True),
     targets={"cpu": Target(10, most_over_products=2), "cuda": Target(3)},
+    make_possible=s4d_conv.CASE.make_possible,
     ops=s4d_conv.CASE.ops,
     brief=True,
 )

@@ -23,7 +23,6 @@ class Rates(NamedTuple):
 
     @classmethod
     def in_turn(cls, count: int, batch: int, device: torch.device) -> "Rates":
-        count = min(count, batch)
         distinct = torch.tensor(_RATES[:count], dtype=torch.float32, device=device)
         return cls(distinct, None if count == 1 else torch.arange(batch, device=device) % count)
 
