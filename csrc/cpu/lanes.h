@@ -71,6 +71,14 @@ SSM_INLINE Floats load(const float* source) {
   return value;
 }
 
+// For a value with several uses. gcc would load it again for each, and a loop can run out of loads first.
+SSM_INLINE Floats in_register(Floats value) {
+#ifdef __x86_64__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 SSM_INLINE void store(float* target, Floats value) { std::memcpy(target, &value, sizeof value); }
 
 namespace detail {

@@ -33,19 +33,20 @@ class Backward {
         stretch_steps_(std::min(p_.length, kCheckpointSteps)),
         modes_(p_),
         gradients_(p_, targets),
-        h_(p_.modes, !p_.initial_state),
-        mu_(p_.modes, !call.d_last_state),
+        h_(p_, modes_, !p_.initial_state),
+        mu_(p_, modes_, !call.d_last_state),
         sums_(p_.modes),
         kept_((stretch_steps_ / kChunkSteps + p_.length % kChunkSteps) * p_.modes),
-        reversed_u_(stretch_steps_),
-        reversed_g_(stretch_steps_) {}
+        u_(stretch_steps_),
+        g_(stretch_steps_) {}
 
   void run(const Task& task) {
     const Tile& tile = task.tile;
     Floats d_skip{};
     gradients_.start(task);
     for (int64_t row = task.first_row; row < task.end_row; ++row) {
-      if (modes_.prepare<true>(task, row)) first_taps(p_, tile, modes_, taps_);
+      if (modes_.prepare<true>(task, row))
+        first_taps(p_, tile, modes_, taps_), h_.prepare(tile), mu_.prepare(tile);
       if (p_.step_for_each_row || row == task.first_row) {
         std::fill_n(&sums_[0], tile.slots, Sums{});
         std::fill_n(d_taps_, kChunkSteps, Floats{});
@@ -70,10 +71,10 @@ class Backward {
   States h_;
   Adjoints mu_;
   const Scratch<Sums> sums_;
-  const Scratch<Vector> kept_;                     // h before each chunk of a stretch
-  const Scratch<Floats> reversed_u_, reversed_g_;  // a stretch, with each block reversed
+  const Scratch<Vector> kept_;   // h before each chunk of a stretch
+  const Scratch<Floats> u_, g_;  // of the same stretch
   Floats taps_[kChunkSteps], d_taps_[kChunkSteps];
-  Floats u_[kBlockSteps], g_[kBlockSteps], y_[kBlockSteps], slope_[kBlockSteps];
+  Floats y_[kBlockSteps], slope_[kBlockSteps];
   PrefetchQueue queue_;
 
   void run_row(const Task& task, int64_t row) {
@@ -93,7 +94,7 @@ class Backward {
     }
     if (!call_.d_initial_state) return;
     for (int64_t slot = 0; slot < tile.slots; ++slot)
-      mu_.states[slot] = conj(mu_.restored(modes_[slot], mu_.states[slot]));
+      mu_.states[slot] = conj(mu_.restored(slot, mu_.states[slot]));
     tile.write_pairs(call_.d_initial_state + state_offset, mu_.states);
   }
 
@@ -118,27 +119,27 @@ class Backward {
     p_.prefetch(queue_, p_.u, at), p_.prefetch(queue_, call_.d_out, at), p_.prefetch(queue_, p_.gate, at);
   }
 
-  // Where the states of a block's whole chunks are kept, and after them those of its single steps.
-  Vector* kept_at(const Tile& tile, int64_t time) const {
-    return kept_ + time % kCheckpointSteps / kChunkSteps * tile.slots;
+  // A block's states lie mode by mode: those of its whole chunks, and after them those of its single steps.
+  Vector* kept_at(const Tile& tile, int64_t offset) const {
+    return kept_ + offset / kChunkSteps * tile.slots;
   }
 
   void forward_block(const Tile& tile, Place at) {
     const int64_t steps = p_.steps_from(at.time), rest = steps % kChunkSteps, whole = steps - rest;
-    p_.block(p_.u, at).read(u_, 1);
-    p_.block(call_.d_out, at).read(g_, 1);
+    const int64_t offset = at.time % kCheckpointSteps;
+    Floats *u = u_ + offset, *g = g_ + offset;
+    p_.block(p_.u, at).read(u, 1);
+    p_.block(call_.d_out, at).read(g, 1);
     if (p_.gate.data) {
       p_.block(p_.gate, at).read(slope_, 1);
       for (int64_t i = 0; i < steps; ++i) {
         const Activation<Floats> gate = silu(slope_[i]);
-        slope_[i] = g_[i] * gate.slope, g_[i] *= gate.value;
+        slope_[i] = g[i] * gate.slope, g[i] *= gate.value;
       }
     }
-    tile.fold(u_, steps), tile.fold(g_, steps);
-    std::reverse_copy(u_, u_ + steps, reversed_u_ + at.time % kCheckpointSteps);
-    std::reverse_copy(g_, g_ + steps, reversed_g_ + at.time % kCheckpointSteps);
-    scan_states<kChunkSteps>(tile, 0, whole / kChunkSteps, kept_at(tile, at.time));
-    scan_states<1>(tile, whole, rest, kept_at(tile, at.time + whole));
+    tile.fold(u, steps), tile.fold(g, steps);
+    scan_states<kChunkSteps>(tile, offset, y_, whole / kChunkSteps);
+    scan_states<1>(tile, offset + whole, y_ + whole, rest);
     if (!p_.gate.data) return;
     tile.fold(y_, steps);
     for (int64_t i = 0; i < steps; ++i) y_[i] *= slope_[i];
@@ -148,36 +149,43 @@ class Backward {
   void backward_block(const Tile& tile, Place at) {
     const int64_t steps = p_.steps_from(at.time), rest = steps % kChunkSteps, whole = steps - rest;
     const int64_t offset = at.time % kCheckpointSteps;
-    scan_adjoints<1>(tile, offset, y_, rest, kept_at(tile, at.time + whole));
-    scan_adjoints<kChunkSteps>(tile, offset + rest, y_ + rest, whole / kChunkSteps, kept_at(tile, at.time));
+    scan_adjoints<1>(tile, offset + whole, y_, rest);
+    scan_adjoints<kChunkSteps>(tile, offset, y_ + rest, whole / kChunkSteps);
     tile.fold(y_, steps);
     p_.block(call_.d_u, at).write(y_ + steps - 1, -1);
   }
 
   template <int Steps>
-  __attribute__((noinline)) void scan_states(const Tile& tile, int64_t first, int64_t chunks, Vector* kept) {
+  __attribute__((noinline)) void scan_states(const Tile& tile, int64_t offset, Floats* y, int64_t chunks) {
     if (!chunks) return;
-    const Floats *u = u_ + first, *g = g_ + first;
-    Floats* y = p_.gate.data ? y_ + first : nullptr;  // Only the gate's gradient needs the output.
+    const Floats *u = u_ + offset, *g = g_ + offset;
+    Vector* kept = kept_at(tile, offset);
+    if (!p_.gate.data) y = nullptr;  // Only the gate's gradient needs the output.
     correlate_inside<Steps>(u, g, d_taps_, chunks);
     if (y) convolve_inside<Steps>(taps_, u, y, chunks);
-    for (int64_t slot = 0; slot < tile.slots; ++slot, kept += chunks) {
-      h_.advance<Steps>(modes_[slot], slot, chunks, {u, y, kept, &queue_});
-      correlate<Steps>(kept, g, nullptr, sums_[slot].g_h, chunks);
+    for (int64_t slot = 0; slot < tile.slots;) {
+      const int64_t end = std::min(slot + kGroupSlots, tile.slots);
+      h_.advance<Steps>(slot, end, u, y, kept, chunks, queue_);
+      for (; slot < end; ++slot, kept += chunks) correlate<Steps>(kept, g, nullptr, sums_[slot].g_h, chunks);
     }
   }
 
+  // Leaves d_u in reversed time.
   template <int Steps>
-  __attribute__((noinline)) void scan_adjoints(const Tile& tile, int64_t first, Floats* d_u, int64_t chunks,
-                                               const Vector* kept) {
+  __attribute__((noinline)) void scan_adjoints(const Tile& tile, int64_t offset, Floats* d_u,
+                                               int64_t chunks) {
     if (!chunks) return;
-    const Floats *u = reversed_u_ + first, *g = reversed_g_ + first;
-    Vector adjoints[kBlockSteps / kChunkSteps];
+    const Reversed u{u_ + offset + chunks * Steps}, g{g_ + offset + chunks * Steps};
+    const Vector* kept = kept_at(tile, offset);
+    Vector adjoints[kGroupSlots * kBlockChunks];
     convolve_inside<Steps>(taps_, g, d_u, chunks);
-    for (int64_t slot = 0; slot < tile.slots; ++slot, kept += chunks) {
-      mu_.advance<Steps>(modes_[slot], slot, chunks, {g, d_u, adjoints, &queue_});
-      Vector& h_mu = Steps == 1 ? sums_[slot].h_mu_of_single_steps : sums_[slot].h_mu;
-      h_mu = h_mu + correlate<Steps>(adjoints, u, kept, sums_[slot].u_mu, chunks);
+    for (int64_t slot = 0; slot < tile.slots;) {
+      const int64_t end = std::min(slot + kGroupSlots, tile.slots);
+      mu_.advance<Steps>(slot, end, g, d_u, adjoints, chunks, queue_);
+      for (const Vector* own = adjoints; slot < end; ++slot, own += chunks, kept += chunks) {
+        Vector& h_mu = Steps == 1 ? sums_[slot].h_mu_of_single_steps : sums_[slot].h_mu;
+        h_mu = h_mu + correlate<Steps>(own, u, kept, sums_[slot].u_mu, chunks);
+      }
     }
   }
 
@@ -200,9 +208,9 @@ class Backward {
 
     const Vector C = modes_.C[slot];
     const Derivatives<Floats> d = filter_derivatives(C, mode.gain, inside.sum, inside.moment);
-    const Vector with_h = h_.restored(mode, C * g_h.moment + mu_.restored(mode, h_mu));
-    return {d.by_C + h_.restored(mode, g_h.sum), d.by_gain + mu_.restored(mode, u_mu.sum),
-            d.by_exponent + with_h + mode.gain * mu_.restored(mode, u_mu.moment)};
+    const Vector with_h = h_.restored(slot, C * g_h.moment + mu_.restored(slot, h_mu));
+    return {d.by_C + h_.restored(slot, g_h.sum), d.by_gain + mu_.restored(slot, u_mu.sum),
+            d.by_exponent + with_h + mode.gain * mu_.restored(slot, u_mu.moment)};
   }
 };
 

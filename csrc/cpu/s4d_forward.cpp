@@ -16,12 +16,12 @@ struct ForwardCall {
 class Forward {
  public:
   explicit Forward(const ForwardCall& call)
-      : call_(call), p_(call.problem), modes_(p_), h_(p_.modes, !p_.initial_state) {}
+      : call_(call), p_(call.problem), modes_(p_), h_(p_, modes_, !p_.initial_state) {}
 
   void run(const Task& task) {
     const Tile& tile = task.tile;
     for (int64_t row = task.first_row; row < task.end_row; ++row) {
-      if (modes_.prepare<false>(task, row)) first_taps(p_, tile, modes_, taps_);
+      if (modes_.prepare<false>(task, row)) first_taps(p_, tile, modes_, taps_), h_.prepare(tile);
       h_.start(tile, p_.initial_state, row * p_.state_floats());
       for (int64_t time = 0; time < p_.length; time += kBlockSteps) {
         if (call_.checkpoints && time && time % kCheckpointSteps == 0)
@@ -31,8 +31,7 @@ class Forward {
                    is_last ? p_.after_row(task, row, 0) : Place{row, tile.first, time + kBlockSteps});
       }
       if (!call_.last_state) continue;
-      for (int64_t slot = 0; slot < tile.slots; ++slot)
-        h_.states[slot] = h_.restored(modes_[slot], h_.states[slot]);
+      for (int64_t slot = 0; slot < tile.slots; ++slot) h_.states[slot] = h_.restored(slot, h_.states[slot]);
       tile.write_pairs(call_.last_state + row * p_.state_floats(), h_.states);
     }
   }
@@ -66,8 +65,10 @@ class Forward {
   __attribute__((noinline)) void scan(const Tile& tile, int64_t first, int64_t chunks) {
     if (!chunks) return;
     convolve_inside<Steps>(taps_, u_ + first, y_ + first, chunks);
-    for (int64_t slot = 0; slot < tile.slots; ++slot)
-      h_.advance<Steps>(modes_[slot], slot, chunks, {u_ + first, y_ + first, nullptr, &queue_});
+    Vector kept[kGroupSlots * kBlockChunks];
+    for (int64_t slot = 0; slot < tile.slots; slot += kGroupSlots)
+      h_.advance<Steps>(slot, std::min(slot + kGroupSlots, tile.slots), u_ + first, y_ + first, kept, chunks,
+                        queue_);
   }
 };
 

@@ -43,12 +43,15 @@ Matrix block_of(const FilterCall& call, const Tile& tile, int64_t row, int64_t t
 
 class Generator {
  public:
-  explicit Generator(const FilterCall& call) : call_(call), modes_(call.system), powers_(call.system.modes) {}
+  explicit Generator(const FilterCall& call)
+      : call_(call), modes_(call.system), powers_(call.system.modes), responses_(call.system.modes) {}
 
   void run(const Task& task) {
     for (int64_t row = task.first_row; row < task.end_row; ++row) {
       modes_.prepare<false>(task, row);
       powers_.start(modes_, task.tile.slots);
+      for (int64_t slot = 0; slot < task.tile.slots; ++slot)
+        responses_[slot].set(modes_[slot], modes_.C[slot] * modes_[slot].gain, call_.system.length);
       for (int64_t time = 0; time < call_.system.length; time += kBlockSteps)
         generate(task.tile, block_of(call_, task.tile, row, time));
     }
@@ -58,19 +61,37 @@ class Generator {
   const FilterCall& call_;
   Modes modes_;
   BlockPowers powers_;
+  const Scratch<Response> responses_;
   PrefetchQueue queue_;
+
+  template <int Steps>
+  SSM_INLINE void add_group(int64_t first, int64_t slots, Vector* powers, Floats* taps, int64_t chunks) {
+    Vector kept[kGroupSlots * kBlockChunks];
+    Vector factors[kGroupSlots];
+    SSM_UNROLL for (int i = 0; i < kGroupSlots; ++i) factors[i] =
+        i < slots ? modes_[first + i].power(Steps) : Vector{};
+    // The modes are the inner loop, so that their products do not wait for each other.
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      SSM_UNROLL for (int i = 0; i < kGroupSlots; ++i) {
+        kept[i * chunks + chunk] = powers[i];
+        powers[i] = powers[i] * factors[i];
+      }
+    }
+    give_outputs<Steps>(responses_ + first, kept, slots, taps, chunks, queue_);
+  }
 
   void generate(const Tile& tile, const Matrix& block) {
     Floats taps[kBlockSteps];
     std::fill_n(taps, block.rows, Floats{});
     const int64_t chunks = block.rows / kChunkSteps, rest = block.rows % kChunkSteps;
     queue_.clear(), queue_.add(block, false);
-    for (int64_t slot = 0; slot < tile.slots; ++slot) {
-      const Mode& mode = modes_[slot];
-      Vector state = modes_.C[slot] * mode.gain * powers_.next(slot);
-      state = sweep<kChunkSteps>(mode, nullptr, Vector{}, state, chunks, {nullptr, taps, nullptr, &queue_});
-      sweep<1>(mode, nullptr, Vector{}, state, rest,
-               {nullptr, taps + chunks * kChunkSteps, nullptr, nullptr});
+    for (int64_t first = 0; first < tile.slots; first += kGroupSlots) {
+      const int64_t slots = std::min(kGroupSlots, tile.slots - first);
+      Vector powers[kGroupSlots];
+      SSM_UNROLL for (int i = 0; i < kGroupSlots; ++i) powers[i] =
+          i < slots ? powers_.next(first + i) : Vector{};
+      if (chunks) add_group<kChunkSteps>(first, slots, powers, taps, chunks);
+      if (rest) add_group<1>(first, slots, powers, taps + chunks * kChunkSteps, rest);
     }
     tile.fold(taps, block.rows);
     block.write(taps, 1);
@@ -113,20 +134,19 @@ class Differentiator {
   void evaluate(const Tile& tile, int64_t row, int64_t time) {
     const Matrix block = block_of(call_, tile, row, time);
     const int64_t steps = block.rows, chunks = steps / kChunkSteps, rest = steps % kChunkSteps;
-    Floats reversed[2][kBlockSteps];
-    block.read(reversed[0] + steps - 1, -1);
-    tile.fold(reversed[0], steps);
-    for (int64_t i = 0; i < steps; ++i) reversed[1][i] = reversed[0][i] * float(time + steps - 1 - i);
+    Floats g[2][kBlockSteps];
+    block.read(g[0], 1);
+    tile.fold(g[0], steps);
+    for (int64_t i = 0; i < steps; ++i) g[1][i] = g[0][i] * float(time + i);
     queue_.clear();
     if (time + steps < call_.system.length) queue_.add(block_of(call_, tile, row, time + steps), false);
     for (int64_t slot = 0; slot < tile.slots; ++slot) {
       const Vector power = powers_.next(slot);
       for (int i = 0; i < 2; ++i) {
-        const Floats* x = reversed[i];
-        Vector sum =
-            sweep<1>(modes_[slot], nullptr, Vector{}, Vector{}, rest, {x, nullptr, nullptr, nullptr});
-        sum = sweep<kChunkSteps>(modes_[slot], nullptr, Vector{}, sum, chunks,
-                                 {x + rest, nullptr, nullptr, &queue_});
+        const Reversed x{g[i] + steps};
+        Vector sum = take_inputs<1>(modes_[slot], nullptr, Vector{}, x, nullptr, rest, queue_);
+        if (chunks)
+          sum = take_inputs<kChunkSteps>(modes_[slot], nullptr, sum, x + rest, nullptr, chunks, queue_);
         sums_[2 * slot + i] = mul_add(power, sum, sums_[2 * slot + i]);
       }
     }

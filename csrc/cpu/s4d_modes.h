@@ -32,11 +32,10 @@ struct Precise {
 struct Mode {
   Vector powers[kChunkSteps];  // a, a², ...
   Vector drift;                // what rounding took from the last of them, relative to it
-  Vector through;              // gain·readout
   Vector gain, readout;        // b and C·a
 
   SSM_INLINE Vector power(int exponent) const {
-    return exponent ? powers[exponent - 1] : Vector{splat(1), {}};
+    return exponent ? powers[exponent - 1] : Vector{splat(1), Floats{}};
   }
 };
 
@@ -83,7 +82,6 @@ class Modes {
     mode.powers[0] = decays[slot].rounded();
     mode.gain = Precise{low.gain, high.gain}.rounded();
     mode.readout = C[slot] * mode.powers[0];
-    mode.through = mode.gain * mode.readout;
     if (ForGradients) gain_slopes[slot] = Precise{low.gain_slope, high.gain_slope}.rounded();
   }
 

@@ -72,7 +72,14 @@ class Recurrence {
  public:
   const Scratch<Vector> states;
 
-  Recurrence(int64_t modes, bool from_rest) : states(modes), from_rest_(from_rest) {}
+  Recurrence(const Problem& p, const Modes& modes, bool from_rest)
+      : states(p.modes), p_(p), modes_(modes), responses_(p.modes), from_rest_(from_rest) {}
+
+  // Follows a change of the modes' tables.
+  void prepare(const Tile& tile) {
+    for (int64_t slot = 0; slot < tile.slots; ++slot)
+      responses_[slot].set(modes_[slot], restored(slot, modes_[slot].*Exit), p_.length);
+  }
 
   // From a tensor of pairs, or from zero if it is null.
   void start(const Tile& tile, const float* tensor, int64_t offset) {
@@ -81,20 +88,30 @@ class Recurrence {
   }
 
   // The true value of something that is linear in the held states.
-  SSM_INLINE Vector restored(const Mode& mode, Vector held) const {
-    return from_rest_ ? mode.*Entry * held : held;
+  SSM_INLINE Vector restored(int64_t slot, Vector held) const {
+    return from_rest_ ? modes_[slot].*Entry * held : held;
   }
 
-  template <int Steps>
-  SSM_INLINE void advance(const Mode& mode, int64_t slot, int64_t chunks, Sweep s) {
-    Vector state = from_rest_ ? sweep<Steps>(mode, nullptr, mode.through, states[slot], chunks, s)
-                              : sweep<Steps>(mode, &(mode.*Entry), mode.*Exit, states[slot], chunks, s);
-    // Each chunk has repeated the rounding error of its decay. Undone here, it cannot build up.
-    if (Steps > 1) state = state + mode.drift * splat(chunks) * state;
-    states[slot] = state;
+  // Passes the modes from `first` up to `end` over x, leaves each one's state before every chunk in `kept`,
+  // and adds their output to y, if given.
+  template <int Steps, class Samples>
+  SSM_INLINE void advance(int64_t first, int64_t end, Samples x, Floats* y, Vector* kept, int64_t chunks,
+                          PrefetchQueue& queue) {
+    for (int64_t slot = first; slot < end; ++slot) {
+      const Mode& mode = modes_[slot];
+      Vector *own = kept + (slot - first) * chunks, state = states[slot];
+      state = from_rest_ ? take_inputs<Steps>(mode, nullptr, state, x, own, chunks, queue)
+                         : take_inputs<Steps>(mode, &(mode.*Entry), state, x, own, chunks, queue);
+      // Each chunk has repeated the rounding error of its decay. Undone here, it cannot build up.
+      states[slot] = Steps > 1 ? state + mode.drift * splat(chunks) * state : state;
+    }
+    if (y) give_outputs<Steps>(responses_ + first, kept, end - first, y, chunks, queue);
   }
 
  private:
+  const Problem& p_;
+  const Modes& modes_;
+  const Scratch<Response> responses_;
   const bool from_rest_;
 };
 
