@@ -6,6 +6,8 @@
 
 #include "elements.h"
 
+#include "../math/complex.h"
+
 namespace ssm {
 
 // Dense float32 rows of alternating real and imaginary parts, each a whole number of vectors long.
@@ -15,6 +17,16 @@ struct Rows {
 
   float* operator[](int64_t row) const { return data + row * stride; }
 };
+
+SSM_INLINE Complex<Floats> load_pairs(const float* row, int64_t vector) {
+  const Floats low = load(row + 2 * kLanes * vector), high = load(row + 2 * kLanes * vector + kLanes);
+  return {every_other<0>(low, high), every_other<1>(low, high)};
+}
+
+SSM_INLINE void store_pairs(float* row, int64_t vector, Complex<Floats> value) {
+  store(row + 2 * kLanes * vector, alternate<0>(value.re, value.im));
+  store(row + 2 * kLanes * vector + kLanes, alternate<1>(value.re, value.im));
+}
 
 // Asks for a block that a kernel will soon need, a little at each of its rows and vectors. A kernel reads
 // short pieces of long rows, which hardware foresees badly. Addresses are integers, as they may lie outside.

@@ -110,7 +110,9 @@ class Backward {
     }
     for (int64_t block = blocks - 1; block >= 0; --block) {
       queue_.clear(), p_.prefetch(queue_, call_.d_u, place(block));
-      if (block == 0) prefetch_inputs(next_stretch);
+      // Going back needs little from memory, so it fetches for the next stretch too.
+      const Place later{next_stretch.row, next_stretch.channel, next_stretch.time + block * kBlockSteps};
+      if (later.time < p_.length) prefetch_inputs(later);
       backward_block(tile, place(block));
     }
   }

@@ -7,12 +7,6 @@
 namespace ssm::s4d {
 namespace {
 
-struct ForwardCall {
-  Problem problem;
-  Strided<3> out;
-  float *last_state, *checkpoints;
-};
-
 class Forward {
  public:
   explicit Forward(const ForwardCall& call)
@@ -53,12 +47,7 @@ class Forward {
     scan<kChunkSteps>(tile, 0, steps / kChunkSteps);
     scan<1>(tile, steps - rest, rest);
     tile.fold(y_, steps);
-    if (p_.gate.data) {
-      Floats* gate = u_;
-      p_.block(p_.gate, at).read(gate, 1);
-      for (int64_t i = 0; i < steps; ++i) y_[i] *= silu(gate[i]).value;
-    }
-    p_.block(call_.out, at).write(y_, 1);
+    call_.write_gated(at, y_, u_);
   }
 
   template <int Steps>
@@ -79,6 +68,7 @@ SSM_EXPORT int s4d_conv_forward(const ForwardCall* call) {
     const Problem& p = call->problem;
     p.prefer_huge_pages_for(call->out);
     if (call->last_state) prefer_huge_pages(call->last_state, p.rows * p.state_floats() * sizeof(float));
+    if (p.length < kChunkSteps) return run_single_steps(*call);
     Division(p, false).run<Forward>(*call);
   });
 }

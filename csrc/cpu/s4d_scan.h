@@ -53,6 +53,25 @@ struct Problem : System {
   }
 };
 
+struct ForwardCall {
+  Problem problem;
+  Strided<3> out;
+  float *last_state, *checkpoints;
+
+  // Overwrites `y` and a `spare` buffer of its size.
+  void write_gated(Place at, Floats* y, Floats* spare) const {
+    if (problem.gate.data) {
+      const Matrix gate = problem.block(problem.gate, at);
+      gate.read(spare, 1);
+      for (int64_t i = 0; i < gate.rows; ++i) y[i] *= silu(spare[i]).value;
+    }
+    problem.block(out, at).write(y, 1);
+  }
+};
+
+// The forward pass of a sequence that is shorter than a chunk.
+void run_single_steps(const ForwardCall& call);
+
 // The filter's taps inside a chunk, with the skip term in the first.
 inline void first_taps(const Problem& p, const Tile& tile, const Modes& modes, Floats* taps) {
   Floats sums[kChunkSteps] = {p.skip ? tile.read_values(p.skip) : Floats{}};

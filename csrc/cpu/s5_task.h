@@ -42,16 +42,6 @@ struct Problem {
   }
 };
 
-SSM_INLINE Vector load_pairs(const float* row, int64_t vector) {
-  const Floats low = load(row + 2 * kLanes * vector), high = load(row + 2 * kLanes * vector + kLanes);
-  return {every_other<0>(low, high), every_other<1>(low, high)};
-}
-
-SSM_INLINE void store_pairs(float* row, int64_t vector, Vector value) {
-  store(row + 2 * kLanes * vector, alternate<0>(value.re, value.im));
-  store(row + 2 * kLanes * vector + kLanes, alternate<1>(value.re, value.im));
-}
-
 // Room for one chunk of a tensor that cannot be used in place.
 struct ChunkBuffer {
   alignas(64) float data[kChunkSteps * 2 * kTaskModes];

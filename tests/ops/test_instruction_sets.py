@@ -15,6 +15,7 @@ NARROWER_THAN = {
 }
 TESTS = [f"tests/contract/test_{name}.py" for name in ("values", "layouts", "states", "nan", "steps")]
 TESTS += ["tests/nn/test_mamba_step.py", "tests/ops/test_causal_conv1d.py", "tests/ops/test_fft_conv.py"]
+TESTS += ["tests/ops/test_s4d_native.py"]
 # Those left out spend their time in the reference, on loops that do not depend on the vector width.
 SELECTION = (
     "cpu and not (100000 or 65535 or many_tiles or long_sequences or enough_tiles or under_compilation)"
