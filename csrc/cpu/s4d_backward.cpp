@@ -36,7 +36,7 @@ class Backward {
         h_(p_, modes_, !p_.initial_state),
         mu_(p_, modes_, !call.d_last_state),
         sums_(p_.modes),
-        kept_((stretch_steps_ / kChunkSteps + p_.length % kChunkSteps) * p_.modes),
+        kept_((stretch_steps_ / kChunkSteps + p_.length % kChunkSteps) * Tile(p_, 0).slots),
         u_(stretch_steps_),
         g_(stretch_steps_) {}
 

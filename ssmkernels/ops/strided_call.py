@@ -10,10 +10,10 @@ _FIELDS = 6  # a pointer, a dtype and four strides
 
 
 def sequence_fields(tensor: Tensor | None) -> tuple[int, ...]:
-    """The `Strided` of a tensor with three axes."""
+    """The `Strided` of a tensor with three axes. One with two gains a leading axis."""
     if tensor is None:
         return (0,) * _FIELDS
-    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], *tensor.stride(), 0
+    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], *(0, *tensor.stride())[-3:], 0
 
 
 class StridedCall:

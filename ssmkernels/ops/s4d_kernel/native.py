@@ -19,6 +19,6 @@ def backward(
 
 
 def _problem(problem: Problem, taps: Tensor) -> tuple[int, ...]:
-    taps = taps if taps.ndim == 3 else taps[None]
-    sizes = (*taps.shape[:2], problem.A.shape[1], problem.length)
+    filters = taps.shape[0] if taps.ndim == 3 else 1
+    sizes = (filters, *problem.A.shape[:2], problem.length)
     return *sizes, True, *addresses(problem[:3]), *sequence_fields(taps)
