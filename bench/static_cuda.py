@@ -63,7 +63,7 @@ class Library:
 
 @contextlib.contextmanager
 def compiled(prefix: str, capability: int, multiprocessors: int) -> Iterator[Library]:
-    """Build the sources that start with `prefix` for sm_<capability>, and have the back end plan with them."""
+    """Build csrc/cuda/<prefix>_*.cu for sm_<capability>, and have the back end plan with that library."""
     nvcc = ["nvcc", "-std=c++17", "-O3", f"-gencode=arch=compute_{capability},code=sm_{capability}"]
     with tempfile.TemporaryDirectory() as folder:
 

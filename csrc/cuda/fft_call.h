@@ -26,8 +26,14 @@ struct Strided {
 template <class Tensor>
 struct Operands {
   Tensor u, gate, out, filter, skip, d_out, d_u, d_gate, d_filter, d_skip;
+
+  template <class Function>
+  auto map(Function f) const -> Operands<decltype(f(u))> {
+    return {f(u), f(gate), f(out), f(filter), f(skip), f(d_out), f(d_u), f(d_gate), f(d_filter), f(d_skip)};
+  }
 };
 
+// `first_item + items` and `radix * columns` are below 2^31.
 struct Sizes {
   int64_t channels, length, taps, radix, columns;
   // A window answers for `hop` samples, and starts `lead` samples before them.
@@ -41,82 +47,95 @@ struct Arguments {
   Operands<Strided> tensors;
 };
 
-// A tensor in bytes, with the way from a thread's first slot to each of the others.
+// Counts within a call have 32 bits, because in 64 they would be a tenth of a kernel's instructions.
+struct Counts {
+  unsigned taps, radix, columns, size, hop, lead, windows, last_hop;
+  unsigned first_item, items, run_items;
+  unsigned block_channels, channel_groups, last_group_channels;
+  int64_t channels, blocks;
+
+  explicit Counts(const Arguments& arguments) {
+    const Sizes& sizes = arguments.sizes;
+    taps = sizes.taps, radix = sizes.radix, columns = sizes.columns, size = radix * columns;
+    hop = sizes.hop, lead = sizes.lead;
+    windows = divide_up(sizes.length, hop), last_hop = (sizes.length - 1) % hop + 1;
+    first_item = sizes.first_item, items = sizes.items, run_items = sizes.run_items;
+    channels = sizes.channels;
+    block_channels = kSlots / radix;
+    // Channels that lie too far apart for `Rows::slot_elements` get a block each.
+    arguments.tensors.map([&](const Strided& tensor) {
+      if ((block_channels - 1) * tensor.channel_stride + size > UINT32_MAX) block_channels = 1;
+      return 0;
+    });
+    channel_groups = divide_up(channels, block_channels);
+    last_group_channels = (channels - 1) % block_channels + 1;
+    blocks = divide_up(sizes.items, run_items) * divide_up(channels, block_channels) * (columns / kThreads);
+  }
+};
+
+// A tensor as the kernels walk it.
 struct Rows {
-  int64_t address, batch_bytes, channel_bytes, slot_bytes[kSlots];
-  int element_bytes;
+  int64_t address, batch_bytes, group_bytes, window_bytes;
+  unsigned slot_elements[kSlots];  // from a thread's first slot to each of them
+  unsigned element_bytes;
   bool is_float16;
 
-  Rows(const Strided& tensor, const Sizes& sizes) {
+  Rows(const Strided& tensor, const Counts& counts) {
     address = tensor.address;
     element_bytes = ssm::element_bytes(tensor.dtype);
     is_float16 = tensor.dtype == DType::kFloat16;
-    batch_bytes = tensor.batch_stride * element_bytes, channel_bytes = tensor.channel_stride * element_bytes;
-    const int radix = sizes.radix;
-    for (int slot = 0; slot < kSlots; ++slot) {
-      slot_bytes[slot] = slot / radix * channel_bytes + slot % radix * sizes.columns * element_bytes;
+    batch_bytes = tensor.batch_stride * element_bytes;
+    group_bytes = tensor.channel_stride * element_bytes * counts.block_channels;
+    window_bytes = int64_t{counts.hop} * element_bytes;
+    for (unsigned slot = 0; slot < kSlots; ++slot) {
+      slot_elements[slot] =
+          slot / counts.radix * tensor.channel_stride + slot % counts.radix * counts.columns;
     }
   }
 };
 
 // The tables are read from constant memory, so that the code which moves samples is the same for every radix.
-struct Call : Sizes, Operands<Rows> {
-  int64_t windows, blocks;
-  unsigned block_channels, channel_groups, column_groups, first_slots = 0;
+struct Call : Counts, Operands<Rows> {
+  unsigned first_slots = 0;       // a bit for the first slot of each channel
   float scale;                    // which normalises a transform and its inverse
   Complex<float> twists[kSlots];  // exp(iπ j / 2·radix) for the j-th point of a column
 
   explicit Call(const Arguments& arguments)
-      : Sizes(arguments.sizes), Operands<Rows>(in_rows(arguments.tensors, arguments.sizes)) {
-    windows = divide_up(length, hop);
-    block_channels = kSlots / radix;
-    column_groups = columns / kThreads;
-    channel_groups = divide_up(channels, block_channels);
-    blocks = divide_up(items, run_items) * divide_up(channels, block_channels) * column_groups;
-    scale = 1.0 / (radix * columns);
+      : Counts(arguments),
+        Operands<Rows>(arguments.tensors.map([&](const Strided& tensor) { return Rows(tensor, *this); })) {
+    scale = 1.0 / size;
     for (unsigned channel = 0; channel < block_channels; ++channel) first_slots |= 1u << channel * radix;
-    for (int slot = 0; slot < kSlots; ++slot) {
+    for (unsigned slot = 0; slot < kSlots; ++slot) {
       const double angle = M_PI_2 * (slot % radix) / radix;
       twists[slot] = {static_cast<float>(std::cos(angle)), static_cast<float>(std::sin(angle))};
     }
   }
-
-  static Operands<Rows> in_rows(const Operands<Strided>& tensors, const Sizes& sizes) {
-    const auto rows = [&](const Strided& tensor) { return Rows(tensor, sizes); };
-    const auto& [u, gate, out, filter, skip, d_out, d_u, d_gate, d_filter, d_skip] = tensors;
-    return {rows(u),     rows(gate), rows(out),    rows(filter),   rows(skip),
-            rows(d_out), rows(d_u),  rows(d_gate), rows(d_filter), rows(d_skip)};
-  }
 };
 
 struct Item {
-  int64_t batch, start;  // of the samples that the window answers for
+  unsigned batch, window;
 };
 
 // What falls to this thread.
 struct Place {
-  int columns, column, used_slots, items;
-  unsigned run;
-  int64_t first_channel;
+  unsigned columns, column, group, run, used_slots, items;
   Item first_item;
 
   // `columns` is the call's, and a constant where the kernel knows it.
-  SSM_INLINE Place(const Call& call, int columns) : columns(columns) {
-    const unsigned column_groups = columns / kThreads, group = blockIdx.x / column_groups;
+  SSM_INLINE Place(const Call& call, unsigned columns) : columns(columns) {
+    const unsigned column_groups = columns / kThreads, rest = blockIdx.x / column_groups;
     column = blockIdx.x % column_groups * kThreads + threadIdx.x;
-    run = group / call.channel_groups;
-    first_channel = int64_t{group % call.channel_groups} * call.block_channels;
-    used_slots = min(call.channels - first_channel, int64_t{call.block_channels}) * call.radix;
+    group = rest % call.channel_groups, run = rest / call.channel_groups;
+    used_slots =
+        (group + 1 < call.channel_groups ? call.block_channels : call.last_group_channels) * call.radix;
     items = min(call.run_items, call.items - run * call.run_items);
-    const int64_t index = call.first_item + run * call.run_items;
-    first_item = {index, 0};
-    if (call.windows > 1) first_item = {index / call.windows, index % call.windows * call.hop};
+    const unsigned index = call.first_item + run * call.run_items;
+    first_item = {index / call.windows, index % call.windows};
   }
 };
 
 SSM_INLINE Item following(const Call& call, Item item) {
-  return item.start + call.hop < call.length ? Item{item.batch, item.start + call.hop}
-                                             : Item{item.batch + 1, 0};
+  return item.window + 1 < call.windows ? Item{item.batch, item.window + 1} : Item{item.batch + 1, 0};
 }
 
 // A value for each slot.

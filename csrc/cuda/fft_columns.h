@@ -6,8 +6,10 @@
 
 namespace ssm::fft_conv {
 
-// The twiddles of column c are exp(-2πi · c · (k - twist) / size), for k below the radix. A twist of a
-// quarter completes the right-angle factor exp(iπt / 2·size), whose other part is `Call::twists`.
+// The twist that completes the right-angle factor exp(iπt / 2·size), whose other part is `Call::twists`.
+constexpr float kRightAngle = 0.25f;
+
+// The twiddles of column c are exp(-2πi · c · (k - twist) / size), for k below the radix.
 //
 // A table of them would take more of shared memory's bandwidth than the points do. Instead they grow outwards
 // from the middle one, by w[k ± 1] = 2·cos(θ)·w[k] - w[k ∓ 1]. Its error rises with the square of the
@@ -68,20 +70,36 @@ SSM_INLINE void step(Column& x, Twiddles twiddles) {
   if constexpr (kInverse) transform_channels<kRadix, true>(x);
 }
 
-// The radices of a kernel, which picks one at run time: a kernel for each would take minutes to compile.
-template <bool kMayTwist, int kRadix, int... kOthers>
-struct Radices {
-  template <bool kInverse>
-  static SSM_INLINE void step(Column& x, int radix, Twiddles twiddles) {
+template <int kNumber>
+struct Constant {
+  static constexpr int kValue = kNumber;
+};
+
+// Values, from the largest down, of which a kernel picks one at run time. A kernel for each radix would take
+// minutes to compile.
+template <int kLargest, int... kOthers>
+struct Choice {
+  template <class Function>
+  static SSM_INLINE void with(int value, Function function) {
     if constexpr (sizeof...(kOthers) > 0) {
-      if (radix < kRadix) return Radices<kMayTwist, kOthers...>::template step<kInverse>(x, radix, twiddles);
+      if (value < kLargest) return Choice<kOthers...>::with(value, function);
     }
-    fft_conv::step<kRadix, kInverse, kMayTwist>(x, twiddles);
+    function(Constant<kLargest>{});
+  }
+
+  template <class Function>
+  static void on_host(Function function) {
+    function(kLargest), (function(kOthers), ...);
   }
 };
 
 // As in ssmkernels/ops/fft_conv/cuda_plan.py.
-using AllRadices = Radices<true, 16, 12, 10, 8, 6, 5, 4, 3, 2, 1>;
-using CoreRadices = Radices<false, 16, 4>;
+using AllRadices = Choice<16, 12, 10, 8, 6, 5, 4, 3, 2, 1>;
+using CoreRadices = Choice<16, 4>;
+
+template <class Radices, bool kInverse, bool kMayTwist>
+SSM_INLINE void step(Column& x, int radix, Twiddles twiddles) {
+  Radices::with(radix, [&](auto chosen) { step<chosen.kValue, kInverse, kMayTwist>(x, twiddles); });
+}
 
 }  // namespace ssm::fft_conv

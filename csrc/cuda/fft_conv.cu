@@ -5,16 +5,51 @@
 //
 // A block walks a run of items. Each thread keeps its 16 frequencies of K and of dK in registers throughout,
 // so the sum has a fixed order. The `Ends` are the caller's tensors, or the workspace of a long transform.
+#include <type_traits>
+
+#include "fft_cluster.h"
 #include "fft_points.h"
 #include "fft_samples.h"
-#include "fft_tile.h"
 
 namespace ssm::fft_conv {
 
 constexpr int kResidentBlocks = 2;
 
-struct BackwardShared : TileShared {
-  float4 inputs[kSlots / 2][kThreads];  // U, until dY is there
+// A thread's frequencies, of which the first `kPairs` pairs wait in shared memory and the rest in registers.
+template <int kPairs>
+class Kept {
+ public:
+  using Shared = float4[kPairs][kThreads];
+
+  SSM_INLINE explicit Kept(Shared& shared) : shared_(shared) {}
+
+  SSM_INLINE void put(const Column& x) {
+    registers_ = x;
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) put_pair(shared_[pair][threadIdx.x], x, pair);
+  }
+
+  SSM_INLINE Column get() const {
+    Column x = registers_;
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) take_pair(shared_[pair][threadIdx.x], x, pair);
+    return x;
+  }
+
+ private:
+  Shared& shared_;
+  Column registers_{};
+};
+
+// All of K in registers would spill. With more of it in a lone block's memory, an A100 would hold only one.
+template <class Tile>
+using KeptFilter = Kept<std::is_same_v<Tile, ClusterTile> ? 5 : 2>;
+using KeptInput = Kept<kSlots / 2>;
+
+template <class Tile>
+struct BackwardShared : Tile::Shared {
+  typename KeptFilter<Tile>::Shared filter;
+  KeptInput::Shared input;
 };
 
 SSM_INLINE Column product(const Column& a, const Column& b) {
@@ -24,115 +59,127 @@ SSM_INLINE Column product(const Column& a, const Column& b) {
   return result;
 }
 
-template <class Radices>
-SSM_INLINE Column spectrum_of(const Tile<Radices>& tile, const Column& x) {
+template <class Tile>
+SSM_INLINE Column spectrum_of(const Tile& tile, const Column& x) {
   tile.scatter(x);
-  __syncthreads();
   const Column spectrum = tile.spectrum();
-  __syncthreads();
+  tile.release();
   return spectrum;
 }
 
-template <class Ends>
+template <class Ends, class Tile>
 static __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     fft_forward(const __grid_constant__ Call call) {
-  const Place place(call, kThreads);
+  if (!Tile::kIsCompiled) return;
+  const Place place(call, Tile::columns(call));
   const Ends ends(call, place);
   Item item = place.first_item;
   ends.prefetch(item, false);
-  auto& shared = *reinterpret_cast<TileShared*>(shared_memory());
-  const Tile<typename Ends::Radices> tile(shared, call.radix, place.used_slots, Ends::kTwist);
+  const Tile tile(*reinterpret_cast<typename Tile::Shared*>(shared_memory()), call, place);
   const Column filter = spectrum_of(tile, ends.filter());
 
-  for (int left = place.items; left; --left, item = following(call, item)) {
+  for (unsigned left = place.items; left; --left, item = following(call, item)) {
     const Column u = ends.input(item);
     if (left > 1) ends.prefetch(following(call, item), false);
     tile.scatter(u);
-    __syncthreads();
     if (tile.is_busy()) tile.put_spectrum(product(filter, tile.spectrum()));
     const auto gate = ends.fetch_gate(item);
-    __syncthreads();
     ends.put_output(item, tile.gather(), gate);
   }
+  tile.release();
 }
 
 // Without `d_gate` it leaves out y, and without `d_u` all that follows y. A row of several windows needs one
 // launch of each kind, because y takes samples from before a window and the other gradients from after it.
-template <class Ends>
+template <class Ends, class Tile>
 static __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     fft_backward(const __grid_constant__ Call call) {
-  const Place place(call, kThreads);
+  if (!Tile::kIsCompiled) return;
+  const Place place(call, Tile::columns(call));
   const Ends ends(call, place);
   Item item = place.first_item;
   ends.prefetch(item, true);
-  auto& shared = *reinterpret_cast<BackwardShared*>(shared_memory());
-  const Tile<typename Ends::Radices> tile(shared, call.radix, place.used_slots, Ends::kTwist);
-  const Column filter = spectrum_of(tile, ends.filter());
+  auto& shared = *reinterpret_cast<BackwardShared<Tile>*>(shared_memory());
+  const Tile tile(shared, call, place);
+  KeptFilter<Tile> kept_filter(shared.filter);
+  KeptInput kept_input(shared.input);
+  kept_filter.put(spectrum_of(tile, ends.filter()));
   Column d_filter{};
 
-  for (int left = place.items; left; --left, item = following(call, item)) {
+  for (unsigned left = place.items; left; --left, item = following(call, item)) {
     const Column u = ends.input(item);
     if (left > 1) ends.prefetch(following(call, item), true);
     tile.scatter(u);
-    __syncthreads();
     if (tile.is_busy()) {
       const Column spectrum = tile.spectrum();
-#pragma unroll
-      for (int pair = 0; pair < kSlots / 2; ++pair)
-        put_pair(shared.inputs[pair][threadIdx.x], spectrum, pair);
-      if (call.d_gate.address) tile.put_spectrum(product(filter, spectrum));
+      kept_input.put(spectrum);
+      if (call.d_gate.address) tile.put_spectrum(product(kept_filter.get(), spectrum));
     }
-    __syncthreads();
+    if (!call.d_gate.address) tile.release();
     const Column d_y = call.d_gate.address ? ends.d_y(item, tile.gather()) : ends.d_y(item);
     if (!call.d_u.address) continue;
 
     tile.scatter(d_y);
-    __syncthreads();
     if (tile.is_busy()) {
-      Column spectrum = tile.spectrum(), input;
+      Column spectrum = tile.spectrum();
+      const Column input = kept_input.get(), filter = kept_filter.get();
 #pragma unroll
       for (int i = 0; i < kSlots; ++i) {
-        if (i % 2 == 0) take_pair(shared.inputs[i / 2][threadIdx.x], input, i / 2);
         d_filter[i] = mul_add(conj(input[i]), spectrum[i], d_filter[i]);
         spectrum[i] = conj_mul(filter[i], spectrum[i]);
       }
       tile.put_spectrum(spectrum);
     }
-    __syncthreads();
     ends.put_d_input(item, tile.gather());
   }
 
-  if (!call.d_u.address) return;
-  __syncthreads();
-  tile.put_spectrum(d_filter);
-  __syncthreads();
-  ends.put_d_filter(tile.gather());
+  if (call.d_u.address) {
+    tile.release();
+    tile.put_spectrum(d_filter);
+    ends.put_d_filter(tile.gather());
+  }
+  tile.release();
 }
 
-inline const char* start(void (*kernel)(Call), int shared_bytes, const Arguments& arguments) {
+using WholeTile = BlockTile<AllRadices, true>;
+using CoreTile = BlockTile<CoreRadices, false>;
+
+template <class Ends, class Tile>
+const char* start(const Arguments& arguments) {
   const Call call(arguments);
-  return launch(arguments.queue, kernel, call.blocks, kThreads, shared_bytes, call);
+  const bool backward = call.d_u.address || call.d_gate.address;
+  const auto kernel = backward ? fft_backward<Ends, Tile> : fft_forward<Ends, Tile>;
+  const int shared_bytes = backward ? sizeof(BackwardShared<Tile>) : sizeof(typename Tile::Shared);
+  return launch(arguments.queue, kernel, call.blocks, kThreads, shared_bytes, call, call.columns / kThreads);
 }
 
-SSM_EXPORT const char* fft_conv_forward(const Arguments* arguments) {
-  return start(fft_forward<Samples>, sizeof(TileShared), *arguments);
+SSM_EXPORT const char* fft_conv_blocks(const Arguments* arguments) {
+  return start<Samples, WholeTile>(*arguments);
 }
 
-SSM_EXPORT const char* fft_conv_backward(const Arguments* arguments) {
-  return start(fft_backward<Samples>, sizeof(BackwardShared), *arguments);
+SSM_EXPORT const char* fft_conv_clusters(const Arguments* arguments) {
+  return start<Samples, ClusterTile>(*arguments);
 }
 
-SSM_EXPORT const char* fft_conv_forward_core(const Arguments* arguments) {
-  return start(fft_forward<Points>, sizeof(TileShared), *arguments);
+SSM_EXPORT const char* fft_conv_core(const Arguments* arguments) {
+  return start<Points, CoreTile>(*arguments);
 }
 
-SSM_EXPORT const char* fft_conv_backward_core(const Arguments* arguments) {
-  return start(fft_backward<Points>, sizeof(BackwardShared), *arguments);
+// Why the device cannot run every size of cluster, or null if it can.
+SSM_EXPORT const char* fft_conv_probe_clusters(const Queue* queue) {
+  const char* error = nullptr;
+  ClusterSizes::on_host([&](int blocks) {
+    const int shared_bytes = sizeof(BackwardShared<ClusterTile>);
+    if (!error)
+      error = probe_clusters(*queue, fft_backward<Samples, ClusterTile>, kThreads, shared_bytes, blocks);
+  });
+  return error;
 }
 
-// For bench/ to report.
+// For bench/ to report: forward and backward, for a block alone and in a cluster.
 SSM_EXPORT void fft_conv_shared_bytes(const void*, int64_t* answers) {
-  answers[0] = sizeof(TileShared), answers[1] = sizeof(BackwardShared);
+  answers[0] = sizeof(WholeTile::Shared), answers[1] = sizeof(BackwardShared<WholeTile>);
+  answers[2] = sizeof(ClusterTile::Shared), answers[3] = sizeof(BackwardShared<ClusterTile>);
 }
 
 }  // namespace ssm::fft_conv

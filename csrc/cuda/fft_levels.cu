@@ -2,6 +2,7 @@
 //
 // A split takes one step down the columns and leaves, in a workspace, `radix` convolutions that are `columns`
 // long. They may be split again. A join is the inverse. A thread owns one column of one item.
+#include "fft_columns.h"
 #include "fft_points.h"
 #include "fft_samples.h"
 
@@ -21,7 +22,7 @@ struct LevelCall : Call {
 };
 
 SSM_INLINE Twiddles twiddles_of(const LevelCall& call, const Place& place) {
-  const float twist = call.role == Role::kWorkspace ? Points::kTwist : Samples::kTwist;
+  const float twist = call.role == Role::kWorkspace ? 0.0f : kRightAngle;
   return Twiddles::of(place.column, call.radix, call.radix * call.columns, twist);
 }
 
@@ -33,7 +34,7 @@ static __global__ void __launch_bounds__(kThreads, 3) fft_split(const __grid_con
              : call.role == Role::kDOut   ? samples.d_y(place.first_item)
              : call.role == Role::kFilter ? samples.filter()
                                           : points.load(call.workspace, place.run);
-  AllRadices::step<false>(x, call.radix, twiddles_of(call, place));
+  step<AllRadices, false, true>(x, call.radix, twiddles_of(call, place));
   points.store(call.workspace, place.run, x);
 }
 
@@ -43,7 +44,7 @@ static __global__ void __launch_bounds__(kThreads, 3) fft_join(const __grid_cons
   const Points points(call, place);
   const Item item = place.first_item;
   Column x = points.load(call.workspace, place.run);
-  AllRadices::step<true>(x, call.radix, twiddles_of(call, place));
+  step<AllRadices, true, true>(x, call.radix, twiddles_of(call, place));
   if (call.role == Role::kOut) return samples.put_output(item, x, samples.fetch_gate(item));
   if (call.role == Role::kDGate) return static_cast<void>(samples.d_y(item, x));
   if (call.role == Role::kDInput) return samples.put_d_input(item, x);

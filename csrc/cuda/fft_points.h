@@ -4,22 +4,19 @@
 // source: y lies in `u`, and the gradient of u in `d_out`.
 #pragma once
 
-#include "fft_columns.h"
+#include "fft_call.h"
 
 namespace ssm::fft_conv {
 
 class Points {
  public:
-  using Radices = CoreRadices;
-  static constexpr float kTwist = 0.0f;
-
   SSM_INLINE Points(const Call& call, const Place& place) : call_(call), place_(place) {}
 
   SSM_INLINE Column load(int64_t workspace, int64_t item) const {
     const int64_t first = first_address(workspace, item);
     Column x;
 #pragma unroll
-    for (int i = 0; i < kSlots; ++i) {
+    for (unsigned i = 0; i < kSlots; ++i) {
       const float2 point = load_point_or_zero(i < place_.used_slots, first + i * line_bytes());
       x[i] = {point.x, point.y};
     }
@@ -29,7 +26,7 @@ class Points {
   SSM_INLINE void store(int64_t workspace, int64_t item, const Column& x) const {
     const int64_t first = first_address(workspace, item);
 #pragma unroll
-    for (int i = 0; i < kSlots; ++i) {
+    for (unsigned i = 0; i < kSlots; ++i) {
       store_if(i < place_.used_slots, first + i * line_bytes(), float2{x[i].re, x[i].im});
     }
   }
@@ -49,7 +46,7 @@ class Points {
   SSM_INLINE void put_d_input(Item item, const Column& x) const { store(call_.d_out.address, item.batch, x); }
 
   SSM_INLINE void prefetch(Item item, bool backward) const {
-    const int slot = threadIdx.x % kSlots;
+    const unsigned slot = threadIdx.x % kSlots;
     const auto ask = [&](int64_t workspace) {
       prefetch_if(workspace && slot < place_.used_slots,
                   first_address(workspace, item.batch) + slot * line_bytes());
@@ -62,7 +59,8 @@ class Points {
   SSM_INLINE int64_t line_bytes() const { return int64_t{place_.columns} * sizeof(float2); }
 
   SSM_INLINE int64_t first_address(int64_t workspace, int64_t item) const {
-    const int64_t lines = (item * call_.channels + place_.first_channel) * call_.radix;
+    const int64_t lines =
+        (item * call_.channels + int64_t{place_.group} * call_.block_channels) * call_.radix;
     return workspace + lines * line_bytes() + place_.column * sizeof(float2);
   }
 

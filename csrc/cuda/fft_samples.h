@@ -4,7 +4,7 @@
 // A warp moves 32 neighbouring elements at a time, so nothing needs to be aligned.
 #pragma once
 
-#include "fft_columns.h"
+#include "fft_call.h"
 // After the lane type.
 #include "../math/activations.h"
 
@@ -12,9 +12,6 @@ namespace ssm::fft_conv {
 
 class Samples {
  public:
-  using Radices = AllRadices;
-  static constexpr float kTwist = 0.25f;
-
   SSM_INLINE Samples(const Call& call, const Place& place)
       : call_(call), place_(place), first_slots_(call.first_slots & ((1u << place.used_slots) - 1)) {}
 
@@ -28,8 +25,8 @@ class Samples {
 
   SSM_INLINE void put_d_filter(const Column& x) const {
     const Reals taps = untwisted(x, call_.scale);
-    store<float>(call_.d_filter, {place_.run, 0}, between(0, call_.taps), taps);
-    if (call_.d_skip.address) store<float>(call_.d_skip, {place_.run, 0}, between(0, 1), taps);
+    store<float>(call_.d_filter, {place_.run, 0, 0}, between(0, call_.taps), taps);
+    if (call_.d_skip.address) store<float>(call_.d_skip, {place_.run, 0, 0}, between(0, 1), taps);
   }
 
   SSM_INLINE Column input(Item item) const {
@@ -87,7 +84,7 @@ class Samples {
   SSM_INLINE void prefetch(Item item, bool backward) const {
     const unsigned slot = threadIdx.x % kSlots, wanted = known(item) >> slot & 1;
     const auto ask = [&](const Rows& rows) {
-      prefetch_if(wanted && rows.address, first_address(rows, window(item)) + rows.slot_bytes[slot]);
+      prefetch_if(wanted && rows.address, slot_address(rows, first_address(rows, window(item)), slot));
     };
     ask(call_.u), ask(call_.gate);
     if (backward) ask(call_.d_out);
@@ -99,40 +96,51 @@ class Samples {
 
   // Where a window's first point lies in a tensor.
   struct Origin {
-    int64_t batch, time;
+    unsigned batch, window, lead;
   };
 
-  SSM_INLINE Origin window(Item item) const { return {item.batch, item.start - call_.lead}; }
+  SSM_INLINE Origin window(Item item) const { return {item.batch, item.window, call_.lead}; }
 
   // A bit for each slot whose point lies from `begin` to before `end`.
-  SSM_INLINE unsigned between(int begin, int end) const {
+  SSM_INLINE unsigned between(unsigned begin, unsigned end) const {
     const unsigned columns = place_.columns, bias = columns - 1 - place_.column;
     return ((1u << (end + bias) / columns) - (1u << (begin + bias) / columns)) * first_slots_;
   }
-  SSM_INLINE int end_of(Item item, int64_t samples) const {
-    return call_.lead + min(samples, call_.length - item.start);
-  }
+
   // The samples that a window answers for; those and the ones before; those and the ones after.
-  SSM_INLINE unsigned own(Item item) const { return between(call_.lead, end_of(item, call_.hop)); }
+  SSM_INLINE unsigned own(Item item) const { return between(call_.lead, own_end(item)); }
   SSM_INLINE unsigned known(Item item) const {
-    return between(call_.lead - min(call_.lead, item.start), end_of(item, call_.hop));
+    return between(call_.lead - hops_within(item.window, call_.lead), own_end(item));
   }
   SSM_INLINE unsigned onward(Item item) const {
-    return between(call_.lead, end_of(item, call_.radix * place_.columns - call_.lead));
+    const unsigned room = call_.size - call_.lead - call_.last_hop;
+    return between(call_.lead, call_.size - room + hops_within(call_.windows - 1 - item.window, room));
+  }
+  SSM_INLINE unsigned own_end(Item item) const {
+    return call_.lead + (item.window + 1 < call_.windows ? call_.hop : call_.last_hop);
+  }
+  SSM_INLINE unsigned hops_within(unsigned hops, unsigned most) const {
+    return min(uint64_t{hops} * call_.hop, uint64_t{most});
   }
 
   SSM_INLINE int64_t first_address(const Rows& rows, Origin origin) const {
-    return pinned(rows.address + origin.batch * rows.batch_bytes + place_.first_channel * rows.channel_bytes +
-                  (origin.time + place_.column) * rows.element_bytes);
+    const int time = place_.column - origin.lead, bytes = rows.element_bytes;
+    return pinned(rows.address + origin.batch * rows.batch_bytes + place_.group * rows.group_bytes +
+                  origin.window * rows.window_bytes + int64_t{time} * bytes);
+  }
+
+  static SSM_INLINE int64_t slot_address(const Rows& rows, int64_t first, int slot) {
+    return first + uint64_t{rows.slot_elements[slot]} * rows.element_bytes;
   }
 
   template <class Word>
   SSM_INLINE Words load(const Rows& rows, Origin origin, unsigned slots) const {
     const int64_t first = first_address(rows, origin);
+    slots = pinned(static_cast<int>(slots));
     Words words;
 #pragma unroll
     for (int i = 0; i < kSlots; ++i)
-      words[i] = load_or_zero<Word>(slots & 1 << i, first + rows.slot_bytes[i]);
+      words[i] = load_or_zero<Word>(slots & 1 << i, slot_address(rows, first, i));
     return words;
   }
 
@@ -157,9 +165,10 @@ class Samples {
   template <class Element>
   SSM_INLINE void store(const Rows& rows, Origin origin, unsigned slots, const Reals& x) const {
     const int64_t first = first_address(rows, origin);
+    slots = pinned(static_cast<int>(slots));
 #pragma unroll
     for (int i = 0; i < kSlots; ++i)
-      store_narrowed_if<Element>(slots & 1 << i, first + rows.slot_bytes[i], x[i]);
+      store_narrowed_if<Element>(slots & 1 << i, slot_address(rows, first, i), x[i]);
   }
 
   SSM_INLINE void store(const Rows& rows, Origin origin, unsigned slots, const Reals& x) const {

@@ -9,13 +9,7 @@
 
 namespace ssm::fft_conv {
 
-constexpr int kSide = 16, kPitch = kSide + 2;
-
-struct TileShared {
-  float2 points[kSlots][kSide][kPitch];
-  // Here they take no registers, and the compiler cannot hoist all their powers out of the loop over items.
-  Twiddles outer[kThreads], inner[kSide];
-};
+constexpr int kSide = 16, kPitch = kSide + 2, kSlotPitch = kSide * kPitch;
 
 // Shared memory serves 128 bytes at once: 16 lanes' points, which are always neighbours here, or 8 lanes'
 // pairs, which lie a pitch apart. This counts how many of those pairs meet in the fullest bank.
@@ -37,31 +31,17 @@ SSM_INLINE void take_pair(float4 pair, Column& x, int index) {
   x[2 * index] = {pair.x, pair.y}, x[2 * index + 1] = {pair.z, pair.w};
 }
 
-// `scatter` and `gather` touch only the thread's own column, and the spectra only its half warp's slot. A
-// barrier must lie between the two kinds.
-template <class Radices>
-class Tile {
+// The last two steps, which touch only the half warp's own slot.
+class Lines {
  public:
-  // A barrier must follow before the first spectrum.
-  SSM_INLINE Tile(TileShared& shared, int radix, int used_slots, float twist)
-      : shared_(shared), radix_(radix), is_busy_(warp_index() * (kLanes / kSide) < used_slots) {
-    shared.outer[threadIdx.x] = Twiddles::of(threadIdx.x, radix, radix * kThreads, twist);
-    if (threadIdx.x < kSide) shared.inner[threadIdx.x] = Twiddles::of(threadIdx.x, kSide, kThreads, 0.0f);
-  }
+  struct Shared {
+    float2 points[kSlots * kSlotPitch];
+    // Here they take no registers, and the compiler cannot hoist all their powers out of the loop over items.
+    Twiddles outer[kThreads], inner[kSide];
+  };
 
   // Whether this warp has a slot in use. If not, it may leave out the spectra.
   SSM_INLINE bool is_busy() const { return is_busy_; }
-
-  SSM_INLINE void scatter(Column x) const {
-    Radices::template step<false>(x, radix_, shared_.outer[threadIdx.x]);
-    write<kSide * kPitch>(column(), x);
-  }
-
-  SSM_INLINE Column gather() const {
-    Column x = read<kSide * kPitch>(column());
-    Radices::template step<true>(x, radix_, shared_.outer[threadIdx.x]);
-    return x;
-  }
 
   SSM_INLINE Column spectrum() const {
     Column x = read<kPitch>(inner_column());
@@ -84,13 +64,26 @@ class Tile {
     write<kPitch>(inner_column(), x);
   }
 
+ protected:
+  SSM_INLINE Lines(Shared& shared, const Call& call, const Place& place, float twist) : shared_(shared) {
+    // From a vote, the compiler knows that the warp stays together.
+    is_busy_ = __ballot_sync(kWholeWarp, high() < place.used_slots);
+    shared.outer[threadIdx.x] = Twiddles::of(place.column, call.radix, call.size, twist);
+    if (threadIdx.x < kSide) shared.inner[threadIdx.x] = Twiddles::of(threadIdx.x, kSide, kThreads, 0.0f);
+  }
+
+  // The thread's point of the first slot.
+  SSM_INLINE float2* column() const { return shared_.points + high() * kPitch + low(); }
+  SSM_INLINE Column read_column() const { return read<kSlotPitch>(column()); }
+  SSM_INLINE void write_column(const Column& x) const { write<kSlotPitch>(column(), x); }
+
  private:
   static SSM_INLINE unsigned high() { return threadIdx.x / kSide; }
   static SSM_INLINE unsigned low() { return threadIdx.x % kSide; }
-  SSM_INLINE float2* origin() const { return reinterpret_cast<float2*>(shared_.points); }
-  SSM_INLINE float2* column() const { return origin() + high() * kPitch + low(); }
-  SSM_INLINE float2* inner_column() const { return origin() + high() * kSide * kPitch + low(); }
-  SSM_INLINE float4* inner_line() const { return reinterpret_cast<float4*>(origin() + threadIdx.x * kPitch); }
+  SSM_INLINE float2* inner_column() const { return shared_.points + high() * kSlotPitch + low(); }
+  SSM_INLINE float4* inner_line() const {
+    return reinterpret_cast<float4*>(shared_.points + threadIdx.x * kPitch);
+  }
 
   template <int kStride>
   static SSM_INLINE Column read(const float2* first) {
@@ -109,9 +102,40 @@ class Tile {
     for (int i = 0; i < kSlots; ++i) first[i * kStride] = {x[i].re, x[i].im};
   }
 
-  TileShared& shared_;
-  int radix_;
+  Shared& shared_;
   bool is_busy_;
+};
+
+// A convolution is `scatter`, `spectrum`, `put_spectrum` and `gather`, and the next may follow at once. Any
+// other order needs a `release` in between, and so does the kernel's end.
+template <class Radices, bool kTwisted>
+class BlockTile : public Lines {
+ public:
+  static constexpr bool kIsCompiled = true;
+
+  static SSM_INLINE unsigned columns(const Call&) { return kThreads; }
+
+  SSM_INLINE BlockTile(Shared& shared, const Call& call, const Place& place)
+      : Lines(shared, call, place, kTwisted ? kRightAngle : 0.0f), shared_(shared), call_(call) {}
+
+  SSM_INLINE void scatter(Column x) const {
+    step<Radices, false, kTwisted>(x, call_.radix, shared_.outer[threadIdx.x]);
+    write_column(x);
+    __syncthreads();
+  }
+
+  SSM_INLINE Column gather() const {
+    __syncthreads();
+    Column x = read_column();
+    step<Radices, true, kTwisted>(x, call_.radix, shared_.outer[threadIdx.x]);
+    return x;
+  }
+
+  SSM_INLINE void release() const { __syncthreads(); }
+
+ private:
+  Shared& shared_;
+  const Call& call_;
 };
 
 }  // namespace ssm::fft_conv

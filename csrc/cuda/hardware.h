@@ -130,6 +130,22 @@ SSM_INLINE void copy_float(float* target, int64_t source, bool present) {
 // Waits for this thread's copies. Other threads see them after a barrier.
 SSM_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// The blocks of a cluster run at the same time, and can reach each other's shared memory.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasClusters = true;
+
+SSM_INLINE void sync_cluster() { __cluster_barrier_arrive(), __cluster_barrier_wait(); }
+
+SSM_INLINE float2* in_block(float2* shared, int rank) {
+  return static_cast<float2*>(__cluster_map_shared_rank(shared, rank));
+}
+#else
+constexpr bool kHasClusters = false;
+
+SSM_INLINE void sync_cluster() { __trap(); }
+SSM_INLINE float2* in_block(float2*, int) { return nullptr; }
+#endif
+
 // Null for success. Forgets the error, which would otherwise be blamed on the next launch.
 inline const char* describe(cudaError_t status) {
   return status == cudaSuccess ? nullptr : (cudaGetLastError(), cudaGetErrorString(status));
@@ -143,22 +159,54 @@ const char* probe(Queue queue, void (*kernel)(Call)) {
   return describe(cudaFuncGetAttributes(&attributes, kernel));
 }
 
+// Why the device will not give `kernel` its shared memory, or null.
+template <class Call>
+const char* prepare(Queue queue, void (*kernel)(Call), int shared_bytes) {
+  constexpr int kSharedWithoutAsking = 48 << 10, kSharedOnEveryCard = 99 << 10;
+  // On a thread where torch has launched nothing yet, no context is current.
+  if (const char* error = describe(cudaSetDevice(queue.device))) return error;
+  if (shared_bytes <= kSharedWithoutAsking) return nullptr;
+  // Always the same limit, so that no thread lowers it under another's launch.
+  return describe(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedOnEveryCard));
+}
+
+struct Grid : cudaLaunchConfig_t {
+  cudaLaunchAttribute cluster{};
+
+  Grid(Queue queue, int blocks, int threads, int shared_bytes, int cluster_blocks) : cudaLaunchConfig_t{} {
+    gridDim = dim3(blocks), blockDim = dim3(threads), dynamicSmemBytes = shared_bytes;
+    stream = static_cast<cudaStream_t>(queue.stream);
+    if (cluster_blocks == 1) return;
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim.x = cluster_blocks, cluster.val.clusterDim.y = cluster.val.clusterDim.z = 1;
+    attrs = &cluster, numAttrs = 1;
+  }
+};
+
+// Why the device cannot run `kernel` in clusters of `blocks`, or null if it can.
+template <class Call>
+const char* probe_clusters(Queue queue, void (*kernel)(Call), int threads, int shared_bytes, int blocks) {
+  if (const char* error = prepare(queue, kernel, shared_bytes)) return error;
+  cudaFuncAttributes attributes;
+  if (const char* error = describe(cudaFuncGetAttributes(&attributes, kernel))) return error;
+  // A newer card may be running the PTX of an architecture that has none.
+  if (attributes.ptxVersion < 90) return "its code was compiled without clusters";
+  const Grid grid(queue, blocks, threads, shared_bytes, blocks);
+  int clusters = 0;
+  if (const char* error = describe(cudaOccupancyMaxActiveClusters(&clusters, kernel, &grid))) return error;
+  return clusters ? nullptr : "no cluster fits";
+}
+
 // Why the launch failed, or null.
 template <class Call>
 const char* launch(Queue queue, void (*kernel)(Call), int64_t blocks, int threads, int shared_bytes,
-                   Call call) {
-  constexpr int kSharedWithoutAsking = 48 << 10, kSharedOnEveryCard = 99 << 10;
+                   Call call, int cluster_blocks = 1) {
   if (blocks > INT32_MAX) return "it needs more than 2^31 blocks";
-  // On a thread where torch has launched nothing yet, no context is current.
-  if (const char* error = describe(cudaSetDevice(queue.device))) return error;
-  if (shared_bytes > kSharedWithoutAsking) {
-    // Always the same limit, so that no thread lowers it under another's launch.
-    const auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
-    if (const char* error = describe(cudaFuncSetAttribute(kernel, limit, kSharedOnEveryCard))) return error;
-  }
+  if (const char* error = prepare(queue, kernel, shared_bytes)) return error;
+  const Grid grid(queue, blocks, threads, shared_bytes, cluster_blocks);
   void* arguments[] = {&call};
-  return describe(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, shared_bytes,
-                                   static_cast<cudaStream_t>(queue.stream)));
+  return describe(cudaLaunchKernelExC(&grid, reinterpret_cast<const void*>(kernel), arguments));
 }
 
 }  // namespace ssm

@@ -57,6 +57,12 @@ def launch(name: str, device: torch.device, *fields: int) -> None:
         raise RuntimeError(f"{name} could not be launched on {device}: {error}")
 
 
+@functools.cache
+def passes(probe: str, device: torch.device) -> bool:
+    """Whether the function `probe`, which launches nothing, finds no fault with the device."""
+    return _run(probe, device) is None
+
+
 def ask(name: str, answers: int, *fields: int) -> list[int]:
     """What the function `name` answers to a struct of `fields`. It does not touch the GPU."""
     answer = (ctypes.c_int64 * answers)()

@@ -1,7 +1,8 @@
 // csrc/cuda/hardware.h and CUDA's built-ins on a CPU. Given to gcc by -include, it makes the kernels plain
 // C++.
 //
-// Shared memory starts as NaN, and so does the target of an asynchronous copy until its thread waits for it.
+// Shared memory is NaN as a block starts and once it ends, and so is the target of an asynchronous copy until
+// its thread waits for it.
 #pragma once
 
 #include <algorithm>
@@ -43,7 +44,7 @@ struct Copy {
 };
 
 inline std::vector<Copy> copies[kMostThreads];
-inline char* shared;
+inline std::vector<uint4> shared[kMostBlocks];
 inline std::mutex device_lock;
 
 inline void start_copy(void* target, const void* source, int bytes, int room) {
@@ -124,7 +125,18 @@ inline uint32_t to_bfloat16_pair(float low, float high) {
   return host::to_bfloat16(low) | host::to_bfloat16(high) << 16;
 }
 
-inline char* shared_memory() { return host::shared; }
+inline char* shared_memory(int rank = blockIdx.x - host::first_block) {
+  return reinterpret_cast<char*>(host::shared[rank].data());
+}
+
+constexpr bool kHasClusters = true;
+
+inline void sync_cluster() { host::wait_for(host::Wait::kCluster); }
+
+inline float2* in_block(float2* shared, int rank) {
+  host::require(rank * host::block_threads < host::cluster_threads, "the cluster has no such block");
+  return reinterpret_cast<float2*>(shared_memory(rank) + (reinterpret_cast<char*>(shared) - shared_memory()));
+}
 
 template <class Integer>
 Integer pinned(Integer value) {
@@ -171,22 +183,33 @@ const char* probe(Queue, void (*)(Call)) {
   return nullptr;
 }
 
+template <class Call>
+const char* probe_clusters(Queue, void (*)(Call), int, int, int) {
+  return nullptr;
+}
+
 // The stream names the order of the threads: 0 up, 1 down, and 2 for blocks that alternate.
 template <class Call>
 const char* launch(Queue queue, void (*kernel)(Call), int64_t blocks, int threads, int shared_bytes,
-                   Call call) {
+                   Call call, int cluster_blocks = 1) {
   if (blocks < 1 || blocks > INT32_MAX || shared_bytes > 99 << 10) return "invalid configuration argument";
+  if (cluster_blocks > host::kMostBlocks || blocks % cluster_blocks) return "invalid cluster size";
   const std::lock_guard guard(host::device_lock);
   const auto order = reinterpret_cast<uintptr_t>(queue.stream);
+  const auto spoil_shared_in_turn = [&](int turn) {
+    if (shared_bytes && host::running % threads == turn) std::memset(shared_memory(), 0xff, shared_bytes);
+  };
   host::thread_body = [&] {
+    spoil_shared_in_turn(0);
     kernel(call);
     host::require(host::copies[threadIdx.x].empty(), "a copy outlives its thread");
+    spoil_shared_in_turn(threads - 1);
   };
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    // Of the exact size, for AddressSanitizer.
-    std::vector<uint4> shared(shared_bytes / sizeof(uint4), {~0u, ~0u, ~0u, ~0u});
-    host::shared = reinterpret_cast<char*>(shared.data());
-    host::run_block(threads, order == 2 ? blockIdx.x % 2 : order);
+  // Of the exact size, for AddressSanitizer.
+  for (int rank = 0; rank < cluster_blocks; ++rank)
+    host::shared[rank] = std::vector<uint4>(shared_bytes / sizeof(uint4));
+  for (int64_t cluster = 0; cluster < blocks / cluster_blocks; ++cluster) {
+    host::run_cluster(cluster * cluster_blocks, cluster_blocks, threads, order == 2 ? cluster % 2 : order);
   }
   return nullptr;
 }

@@ -1,7 +1,8 @@
-// Runs a CUDA block on one CPU thread, with a coroutine for each of its threads.
+// Runs a CUDA block, or a cluster of them, on one CPU thread, with a coroutine for each of its threads.
 //
-// The schedule is as unkind as CUDA allows. A thread runs until it must wait, and a warp runs until it must
-// wait for the block, so a missing barrier shows as a wrong result in one of the two orders.
+// The schedule is as unkind as CUDA allows. A thread runs until it must wait, a warp until it must wait for
+// the block, and a block until it must wait for the cluster, so a missing barrier shows as a wrong result in
+// one of the two orders.
 #pragma once
 
 #include <ucontext.h>
@@ -23,7 +24,7 @@ inline void require(bool condition, const char* complaint) {
   std::abort();
 }
 
-enum class Wait { kWarp, kBlock, kEnd };
+enum class Wait { kWarp, kBlock, kCluster, kEnd };
 
 struct Coroutine {
   void* resume_at[5];
@@ -31,11 +32,12 @@ struct Coroutine {
   bool started;
 };
 
-constexpr int kWarpSize = 32, kMostThreads = 256, kStackBytes = 128 << 10;
+constexpr int kWarpSize = 32, kMostThreads = 256, kMostBlocks = 8, kStackBytes = 128 << 10;
 
-// Coroutines are numbered in the order in which they run. The last one is the caller of `run_block`.
-inline Coroutine coroutines[kMostThreads + 1];
-inline int running, block_threads;
+// Coroutines are numbered in the order in which they run. The last one is the caller of `run_cluster`.
+constexpr int kCaller = kMostThreads * kMostBlocks;
+inline Coroutine coroutines[kCaller + 1];
+inline int running, block_threads, cluster_threads, first_block;
 inline bool descending;
 inline std::function<void()> thread_body;
 
@@ -52,7 +54,7 @@ inline void run_threads_forever() {
 // for the end of a stack frame.
 [[gnu::noipa, gnu::no_sanitize("address", "undefined")]] inline void resume(int index) {
   if (coroutines[index].started) __builtin_longjmp(coroutines[index].resume_at, 1);
-  alignas(64) static char stacks[kMostThreads][kStackBytes];
+  alignas(64) static char stacks[kCaller][kStackBytes];
   static ucontext_t start;
   getcontext(&start);
   start.uc_stack.ss_sp = stacks[index], start.uc_stack.ss_size = kStackBytes;
@@ -64,24 +66,26 @@ inline void run_threads_forever() {
   Coroutine& own = coroutines[running];
   own.started = true;
   running = index;
-  threadIdx.x = descending ? block_threads - 1 - index : index;
+  const int thread = descending ? cluster_threads - 1 - index : index;
+  threadIdx.x = thread % block_threads, blockIdx.x = first_block + thread / block_threads;
   if (!__builtin_setjmp(own.resume_at)) resume(index);
 }
 
 inline void wait_for(Wait wait) {
   coroutines[running].wait = wait;
-  const int lane = running % kWarpSize;
-  if (lane || (running && wait != Wait::kWarp)) {
-    require(coroutines[running - 1].wait == wait, "threads disagree about a barrier");
-  }
-  if (wait == Wait::kWarp && lane == kWarpSize - 1) return switch_to(running - lane);
-  if (running + 1 < block_threads) return switch_to(running + 1);
-  switch_to(wait == Wait::kEnd ? kMostThreads : 0);
+  const int together = wait == Wait::kWarp    ? kWarpSize
+                       : wait == Wait::kBlock ? block_threads
+                                              : cluster_threads;
+  const int rank = running % together;
+  if (rank) require(coroutines[running - 1].wait == wait, "threads disagree about a barrier");
+  if (rank + 1 < together) return switch_to(running + 1);
+  switch_to(wait == Wait::kEnd ? kCaller : running - rank);
 }
 
-inline void run_block(int threads, bool in_descending_order) {
+inline void run_cluster(int first, int blocks, int threads, bool in_descending_order) {
   require(threads % kWarpSize == 0 && threads <= kMostThreads, "a block must be a few whole warps");
-  block_threads = threads, descending = in_descending_order, running = kMostThreads;
+  first_block = first, block_threads = threads, cluster_threads = blocks * threads;
+  descending = in_descending_order, running = kCaller;
   switch_to(0);
 }
 

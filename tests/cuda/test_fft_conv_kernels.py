@@ -3,7 +3,6 @@
 test_sanitizers.py runs this file again under AddressSanitizer.
 """
 
-import math
 from dataclasses import replace
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 
 from ssmkernels.backends import cuda as library
 from ssmkernels.ops.fft_conv import cuda_long, cuda_plan
-from ssmkernels.ops.fft_conv.cuda_plan import CORE_RADICES, RADICES, SLOTS, THREADS, Plan
+from ssmkernels.ops.fft_conv.cuda_plan import CLUSTERS, CORE_RADICES, RADICES, SLOTS, THREADS, Plan, Transform
 from tests.contract import layouts
 from tests.contract.backends import CUDA
 from tests.contract.cases import Case
@@ -26,6 +25,7 @@ pytestmark = pytest.mark.usefixtures("on_cuda")
 _GATED = fft_conv.OP.variants["time_last"]
 _WITH_TAPS = replace(_GATED, arguments=_GATED.arguments | {"kernel": Argument(("channels", "taps"))})
 OP = replace(fft_conv.OP, variants=fft_conv.OP.variants | {"taps": _WITH_TAPS})
+KINDS = {"block": Transform(4), "cluster": Transform(10, 2), "level": Transform(4, levels=(2,))}
 
 
 def case(length, taps=None, batch=2, channels=2, variant="taps", precision="float32"):
@@ -52,8 +52,12 @@ def assert_right_in_both_orders(call, layout=layouts.time_last):
 def force(monkeypatch):
     """Fixes the transform, and how many items a block takes."""
 
-    def fix(levels, radix, run_items=2):
-        monkeypatch.setattr(cuda_plan, "make_plan", lambda _, *sizes: Plan.of(levels, radix, *sizes))
+    def fix(transform, run_items=2):
+        if transform.blocks > 1 and not library.passes("fft_conv_probe_clusters", CUDA.device):
+            pytest.skip("needs a card with clusters")
+        monkeypatch.setattr(
+            cuda_plan, "make_plan", lambda _, length, taps, __: Plan.of(transform, length, taps)
+        )
         monkeypatch.setattr(cuda_plan, "run_items", lambda *_: run_items)
 
     return fix
@@ -61,43 +65,50 @@ def force(monkeypatch):
 
 @pytest.mark.parametrize("radix", RADICES)
 def test_every_radix_full_and_with_a_channel_left_over(radix, force):
-    force((), radix)
+    force(Transform(radix))
     assert_right_in_both_orders(case(radix * THREADS, batch=3, channels=SLOTS // radix + 1))
 
 
-@pytest.mark.parametrize("length", [radix * THREADS + 1 for radix in RADICES])
-def test_one_sample_more_than_each_radix_holds(length):
+@pytest.mark.parametrize("transform", [Transform(*cluster) for cluster in CLUSTERS], ids=lambda t: t.size)
+def test_every_cluster(transform, force):
+    force(transform)
+    assert_right_in_both_orders(case(transform.size, channels=1))
+
+
+@pytest.mark.parametrize("length", [*(radix * THREADS + 1 for radix in RADICES), 8193, 16385, 32769])
+def test_one_sample_more_than_a_transform_holds(length):
     call = case(length, batch=1)
     expect(call).check(run(call))
 
 
 @pytest.mark.parametrize(("level", "radix"), [(2, CORE_RADICES[1]), *((level, 4) for level in RADICES[1:])])
 def test_every_radix_of_a_level(level, radix, force):
-    force((level,), radix)
+    force(Transform(radix, levels=(level,)))
     assert_right_in_both_orders(case(level * radix * THREADS - 1, batch=1, channels=SLOTS // level % 3 + 1))
 
 
 @pytest.mark.parametrize("levels", [(2, 3), (3, 2, 2)], ids=str)
 def test_levels_within_levels(levels, force):
-    force(levels, 4)
-    assert_right_in_both_orders(case(math.prod(levels) * 4 * THREADS, batch=1, channels=2))
+    force(transform := Transform(4, levels=levels))
+    assert_right_in_both_orders(case(transform.size, batch=1, channels=2))
 
 
 @pytest.mark.parametrize("variant", ["taps", "no_gate"])
 @pytest.mark.parametrize(
-    ("levels", "radix", "taps", "length"),
+    ("transform", "taps", "length"),
     [
-        ((), 1, 0, 513),
-        ((), 1, 1, 512),
-        ((), 1, 2, 3 * 255 + 1),
-        ((), 1, 200, 5 * 57),  # Windows reach back past the start of the row.
-        ((), 3, 300, 2 * 469 - 1),
-        ((2,), 4, 1100, 3 * 949 + 1),
+        (Transform(1), 0, 513),
+        (Transform(1), 1, 512),
+        (Transform(1), 2, 3 * 255 + 1),
+        (Transform(1), 200, 5 * 57),  # Windows reach back past the start of the row.
+        (Transform(3), 300, 2 * 469 - 1),
+        (KINDS["cluster"], 3000, 2 * 2121 + 1000),
+        (KINDS["level"], 1100, 3 * 949 + 1),
     ],
     ids=str,
 )
-def test_windows_in_runs_that_cross_rows(levels, radix, taps, length, variant, force):
-    force(levels, radix, run_items=4)
+def test_windows_in_runs_that_cross_rows(transform, taps, length, variant, force):
+    force(transform, run_items=4)
     assert_right_in_both_orders(
         case(length, taps, variant=variant), layouts.fenced if taps else layouts.sliced
     )
@@ -105,16 +116,16 @@ def test_windows_in_runs_that_cross_rows(levels, radix, taps, length, variant, f
 
 @pytest.mark.parametrize("rows", [1, 2, 6], ids=["single_items", "some_items", "some_channels"])
 def test_slabs_of_the_workspace(rows, force, monkeypatch):
-    force((2,), 4)
+    force(KINDS["level"])
     monkeypatch.setattr(cuda_long, "WORKSPACE_POINTS", (rows * 2048,) * 2)
     call = case(2000, batch=3, channels=3)
     expect(call).check(run(call))
 
 
 @pytest.mark.parametrize("precision", ["all_bfloat16", "mixed_halves", "half_parameters"])
-@pytest.mark.parametrize("levels", [(), (2,)], ids=str)
-def test_dtypes_at_odd_addresses(levels, precision, force):
-    force(levels, 4)
+@pytest.mark.parametrize("kind", KINDS)
+def test_dtypes_at_odd_addresses(kind, precision, force):
+    force(KINDS[kind])
     assert_right_in_both_orders(case(1001, batch=1, precision=precision), layouts.misaligned)
 
 
@@ -134,10 +145,10 @@ def test_very_long_rows(length, taps):
     expect(call).check(run(call))
 
 
-@pytest.mark.parametrize("levels", [(), (2,)], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("poison", [torch.nan, 1e30])
-def test_a_row_touches_no_other_in_its_block(poison, levels, force):
-    force(levels, 4)
+def test_a_row_touches_no_other_in_its_block(poison, kind, force):
+    force(KINDS[kind])
     call = case(1000, channels=3)
     drawn = call.draw()
     clean = run(call, drawn=drawn)
@@ -172,5 +183,5 @@ def test_the_gradient_of_a_sum_is_expanded():
 
 def test_a_failed_launch_raises(monkeypatch):
     monkeypatch.setattr(library, "_function", lambda *_: lambda fields: b"out of luck")
-    with pytest.raises(RuntimeError, match=r"fft_conv_forward could not be launched .*out of luck"):
+    with pytest.raises(RuntimeError, match=r"fft_conv_blocks could not be launched .*out of luck"):
         run(case(10))

@@ -10,6 +10,8 @@ from ssmkernels.ops.fft_conv.cuda_launch import Operands, Sizes, launch
 from ssmkernels.ops.fft_conv.problem import Gradients, Problem
 from ssmkernels.ops.fused import Outputs
 
+_FEWEST_CLUSTER_TAPS = 1024
+
 
 def forward(problem: Problem, outputs: Outputs) -> None:
     u, kernel, skip, gate, _ = problem
@@ -17,7 +19,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         return
     out = _time_last_buffer(outputs.out)
     operands = Operands(_time_last(u), None if gate is None else _time_last(gate), out, kernel, skip)
-    _run("forward", problem, operands, looks_back=True)
+    _run(problem, plan_of(problem), operands, looks_back=True)
     _deliver(out, outputs.out)
 
 
@@ -35,12 +37,13 @@ def backward(
     d_gate = None if gradients.gate is None else _time_last_buffer(gradients.gate)
     gate = None if gate is None else _time_last(gate)
     inputs = _time_last(u), gate, None, kernel, skip, _time_last(d_out)
-    if d_gate is not None and plan_of(problem).windows > 1:
-        _run("backward", problem, Operands(*inputs, d_gate=d_gate), looks_back=True)
+    plan = plan_of(problem)
+    if d_gate is not None and plan.overlap:
+        _run(problem, plan, Operands(*inputs, d_gate=d_gate), looks_back=True)
         operands = Operands(*inputs, d_u, None, gradients.kernel, gradients.skip)
     else:
         operands = Operands(*inputs, d_u, d_gate, gradients.kernel, gradients.skip)
-    _run("backward", problem, operands, looks_back=False)
+    _run(problem, plan, operands, looks_back=False)
     _deliver(d_u, gradients.u)
     if d_gate is not None and gradients.gate is not None:
         _deliver(d_gate, gradients.gate)
@@ -48,18 +51,23 @@ def backward(
 
 def plan_of(problem: Problem) -> cuda_plan.Plan:
     _, channels, length = problem.u.shape
-    return cuda_plan.make_plan(channels, length, min(problem.kernel.shape[1], length))
+    taps = min(problem.kernel.shape[1], length)
+    # Asking loads a kernel, which short filters can do without.
+    has_clusters = taps >= _FEWEST_CLUSTER_TAPS and cuda.passes("fft_conv_probe_clusters", problem.u.device)
+    return cuda_plan.make_plan(channels, length, taps, has_clusters)
 
 
-def _run(name: str, problem: Problem, operands: Operands, looks_back: bool) -> None:
+def _run(problem: Problem, plan: cuda_plan.Plan, operands: Operands, looks_back: bool) -> None:
     """What a window holds beyond its own samples lies before them if it `looks_back`, and else after."""
-    (batch, channels, length), device, plan = problem.u.shape, problem.u.device, plan_of(problem)
-    taps, lead = min(problem.kernel.shape[1], length), (plan.size - plan.hop) * looks_back
-    sizes = Sizes(
-        channels, length, taps, plan.radix, cuda_plan.THREADS, plan.hop, lead, 0, batch * plan.windows, 1
-    )
-    if plan.levels:
-        return cuda_long.run(name, device, plan, sizes, operands)
+    (batch, channels, length), device, transform = problem.u.shape, problem.u.device, plan.transform
+    taps, items = min(problem.kernel.shape[1], length), batch * plan.windows
+    if items > cuda_plan.MOST_ITEMS:
+        raise ValueError(f"u has {items} windows in each channel; expected at most {cuda_plan.MOST_ITEMS}")
+    columns, lead = transform.blocks * cuda_plan.THREADS, plan.overlap * looks_back
+    sizes = Sizes(channels, length, taps, transform.radix, columns, plan.hop, lead, 0, items, 1)
+    if transform.levels:
+        return cuda_long.run(device, transform, sizes, operands)
+    name = "clusters" if transform.blocks > 1 else "blocks"
     sizes = sizes.in_runs(device)
     d_filter, d_skip = operands.d_filter, operands.d_skip
     if d_filter is None or sizes.runs == 1:

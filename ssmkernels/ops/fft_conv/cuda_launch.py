@@ -30,8 +30,8 @@ class Sizes(NamedTuple):
 
     def in_runs(self, device: torch.device) -> "Sizes":
         """With runs that are as long as they can be while the card stays full."""
-        groups = cuda_plan.channel_groups(self.channels, self.radix)
-        return Sizes(*self[:-1], cuda_plan.run_items(groups, self.items, cuda.multiprocessors(device)))
+        blocks = cuda_plan.channel_groups(self.channels, self.radix) * self.columns // cuda_plan.THREADS
+        return Sizes(*self[:-1], cuda_plan.run_items(blocks, self.items, cuda.multiprocessors(device)))
 
 
 class Operands(NamedTuple):
