@@ -15,6 +15,9 @@ from bench import disassembly
 from bench.record import ROOT
 from ssmkernels.backends import cuda
 
+# One with no predicate, after which the next instruction does not run.
+_PLAIN_JUMP = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:BRA 0x|EXIT)")
+
 
 class Library:
     """The library for one architecture. Kernels are named by a pattern for their mangled names."""
@@ -55,6 +58,34 @@ class Library:
                 times *= loop_trips if at in loop else 1
             counts[opcode] += times
         return counts
+
+    def longest_way(self, kernel: str) -> collections.Counter[str]:
+        """The opcodes on the longest way through a turn of the kernel's loop, or through one with no loop.
+
+        It bounds a kernel whose branches all depend on the call, and not on the thread.
+        """
+        code = self.code(kernel)
+        last_exit = max(at for at, opcode, _ in code if opcode == "EXIT")
+        jumps = {at: int(rest.split()[-1], 16) for at, opcode, rest in code if opcode == "BRA"}
+        loops = [range(start, at + 1) for at, start in jumps.items() if start < at < last_exit]
+        loop = max(loops, key=len, default=range(last_exit + 1))
+        plain = {int(at, 16) for at in _PLAIN_JUMP.findall(self._listing(kernel))}
+        code = [instruction for instruction in code if instruction[0] in loop]
+        ways: dict[int, tuple[int, int | None]] = {}  # from each address: the length, and the next address
+        following = None
+        for at, _, _ in reversed(code):
+            choices = [jumps.get(at), None if at in plain else following]
+            length, best = max(((ways[to][0], to) for to in choices if to in ways), default=(0, None))
+            ways[at], following = (length + 1, best), at
+        opcodes = {at: opcode + "".join(re.findall(r"^\.(?:64|128)", rest)) for at, opcode, rest in code}
+        counts: collections.Counter[str] = collections.Counter()
+        while following is not None:
+            counts[opcodes[following]] += 1
+            following = ways[following][1]
+        return counts
+
+    def _listing(self, kernel: str) -> str:
+        return disassembly.dump(self._binary, "-sass", "-fun", self._find(kernel))
 
     def _find(self, kernel: str) -> str:
         (name,) = (name for name in self._usage if re.search(kernel, name))

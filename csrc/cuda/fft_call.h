@@ -47,16 +47,26 @@ struct Arguments {
   Operands<Strided> tensors;
 };
 
+// How many blocks lie side by side across the columns.
+struct Width {
+  // Multiplying by the inverse divides exactly up to 17 times the largest width, 2^18.
+  static constexpr int kShift = 44;
+  unsigned groups = 1;
+  uint64_t inverse = uint64_t{1} << kShift;
+};
+
 // Counts within a call have 32 bits, because in 64 they would be a tenth of a kernel's instructions.
 struct Counts {
   unsigned taps, radix, columns, size, hop, lead, windows, last_hop;
   unsigned first_item, items, run_items;
   unsigned block_channels, channel_groups, last_group_channels;
   int64_t channels, blocks;
+  Width width;
 
   explicit Counts(const Arguments& arguments) {
     const Sizes& sizes = arguments.sizes;
     taps = sizes.taps, radix = sizes.radix, columns = sizes.columns, size = radix * columns;
+    width.groups = columns / kThreads, width.inverse = divide_up(width.inverse, width.groups);
     hop = sizes.hop, lead = sizes.lead;
     windows = divide_up(sizes.length, hop), last_hop = (sizes.length - 1) % hop + 1;
     first_item = sizes.first_item, items = sizes.items, run_items = sizes.run_items;
@@ -69,24 +79,26 @@ struct Counts {
     });
     channel_groups = divide_up(channels, block_channels);
     last_group_channels = (channels - 1) % block_channels + 1;
-    blocks = divide_up(sizes.items, run_items) * divide_up(channels, block_channels) * (columns / kThreads);
+    blocks = divide_up(sizes.items, run_items) * divide_up(channels, block_channels) * width.groups;
   }
 };
 
 // A tensor as the kernels walk it.
 struct Rows {
-  int64_t address, batch_bytes, group_bytes, window_bytes;
+  int64_t address, batch_bytes, group_bytes;
   unsigned slot_elements[kSlots];  // from a thread's first slot to each of them
   unsigned element_bytes;
+  // A bit for each slot, or none if the tensor is absent. Masked with it, no two tensors share predicates,
+  // which ptxas would otherwise pack and unpack for want of registers to keep them in.
+  unsigned slots;
   bool is_float16;
 
   Rows(const Strided& tensor, const Counts& counts) {
-    address = tensor.address;
+    address = tensor.address, slots = address ? (1u << kSlots) - 1 : 0;
     element_bytes = ssm::element_bytes(tensor.dtype);
     is_float16 = tensor.dtype == DType::kFloat16;
     batch_bytes = tensor.batch_stride * element_bytes;
     group_bytes = tensor.channel_stride * element_bytes * counts.block_channels;
-    window_bytes = int64_t{counts.hop} * element_bytes;
     for (unsigned slot = 0; slot < kSlots; ++slot) {
       slot_elements[slot] =
           slot / counts.radix * tensor.channel_stride + slot % counts.radix * counts.columns;
@@ -118,19 +130,25 @@ struct Item {
 
 // What falls to this thread.
 struct Place {
+  Width width;
   unsigned columns, column, group, run, used_slots, items;
   Item first_item;
 
-  // `columns` is the call's, and a constant where the kernel knows it.
-  SSM_INLINE Place(const Call& call, unsigned columns) : columns(columns) {
-    const unsigned column_groups = columns / kThreads, rest = blockIdx.x / column_groups;
-    column = blockIdx.x % column_groups * kThreads + threadIdx.x;
+  // `width` is the call's, and a constant where the kernel knows it.
+  SSM_INLINE Place(const Call& call, Width width) : width(width), columns(width.groups * kThreads) {
+    const unsigned rest = blockIdx.x / width.groups;
+    column = blockIdx.x % width.groups * kThreads + threadIdx.x;
     group = rest % call.channel_groups, run = rest / call.channel_groups;
     used_slots =
         (group + 1 < call.channel_groups ? call.block_channels : call.last_group_channels) * call.radix;
     items = min(call.run_items, call.items - run * call.run_items);
     const unsigned index = call.first_item + run * call.run_items;
     first_item = {index / call.windows, index % call.windows};
+  }
+
+  // How many points of the column lie before `time`.
+  SSM_INLINE unsigned points_before(unsigned time) const {
+    return (time + columns - 1 - column) / kThreads * width.inverse >> Width::kShift;
   }
 };
 

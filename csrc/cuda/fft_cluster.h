@@ -22,7 +22,7 @@ class ClusterTile : public Lines {
   };
   static constexpr bool kIsCompiled = kHasClusters;
 
-  static SSM_INLINE unsigned columns(const Call& call) { return call.columns; }
+  static SSM_INLINE Width width(const Call& call) { return call.width; }
 
   SSM_INLINE ClusterTile(Shared& shared, const Call& call, const Place& place)
       : Lines(shared, call, place, kRightAngle),
@@ -61,7 +61,7 @@ class ClusterTile : public Lines {
   SSM_INLINE void release() const { sync_cluster(); }
 
  private:
-  SSM_INLINE unsigned blocks() const { return call_.columns / kThreads; }
+  SSM_INLINE unsigned blocks() const { return call_.width.groups; }
 
   // Calls `use` with each slot and its place in the cluster.
   template <int kBlocks, class Use>

@@ -71,7 +71,7 @@ template <class Ends, class Tile>
 static __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     fft_forward(const __grid_constant__ Call call) {
   if (!Tile::kIsCompiled) return;
-  const Place place(call, Tile::columns(call));
+  const Place place(call, Tile::width(call));
   const Ends ends(call, place);
   Item item = place.first_item;
   ends.prefetch(item, false);
@@ -95,7 +95,7 @@ template <class Ends, class Tile>
 static __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     fft_backward(const __grid_constant__ Call call) {
   if (!Tile::kIsCompiled) return;
-  const Place place(call, Tile::columns(call));
+  const Place place(call, Tile::width(call));
   const Ends ends(call, place);
   Item item = place.first_item;
   ends.prefetch(item, true);
@@ -150,7 +150,7 @@ const char* start(const Arguments& arguments) {
   const bool backward = call.d_u.address || call.d_gate.address;
   const auto kernel = backward ? fft_backward<Ends, Tile> : fft_forward<Ends, Tile>;
   const int shared_bytes = backward ? sizeof(BackwardShared<Tile>) : sizeof(typename Tile::Shared);
-  return launch(arguments.queue, kernel, call.blocks, kThreads, shared_bytes, call, call.columns / kThreads);
+  return launch(arguments.queue, kernel, call.blocks, kThreads, shared_bytes, call, call.width.groups);
 }
 
 SSM_EXPORT const char* fft_conv_blocks(const Arguments* arguments) {

@@ -27,7 +27,7 @@ SSM_INLINE Twiddles twiddles_of(const LevelCall& call, const Place& place) {
 }
 
 static __global__ void __launch_bounds__(kThreads, 3) fft_split(const __grid_constant__ LevelCall call) {
-  const Place place(call, call.columns);
+  const Place place(call, call.width);
   const Samples samples(call, place);
   const Points points(call, place);
   Column x = call.role == Role::kInput    ? samples.input(place.first_item)
@@ -39,7 +39,7 @@ static __global__ void __launch_bounds__(kThreads, 3) fft_split(const __grid_con
 }
 
 static __global__ void __launch_bounds__(kThreads, 3) fft_join(const __grid_constant__ LevelCall call) {
-  const Place place(call, call.columns);
+  const Place place(call, call.width);
   const Samples samples(call, place);
   const Points points(call, place);
   const Item item = place.first_item;

@@ -18,7 +18,7 @@ class Samples {
   // The skip term is a part of the first tap.
   SSM_INLINE Column filter() const {
     const Words taps = load<uint32_t>(call_.filter, {}, between(0, call_.taps));
-    const Words skip = load<uint32_t>(call_.skip, {}, call_.skip.address ? between(0, 1) : 0);
+    const Words skip = load<uint32_t>(call_.skip, {}, first_tap());
     return twisted(
         [&](int i) { return (__uint_as_float(taps[i]) + __uint_as_float(skip[i])) * call_.scale; });
   }
@@ -26,7 +26,7 @@ class Samples {
   SSM_INLINE void put_d_filter(const Column& x) const {
     const Reals taps = untwisted(x, call_.scale);
     store<float>(call_.d_filter, {place_.run, 0, 0}, between(0, call_.taps), taps);
-    if (call_.d_skip.address) store<float>(call_.d_skip, {place_.run, 0, 0}, between(0, 1), taps);
+    store<float>(call_.d_skip, {place_.run, 0, 0}, first_tap(), taps);
   }
 
   SSM_INLINE Column input(Item item) const {
@@ -82,9 +82,9 @@ class Samples {
 
   // Asks L2 for what the item will read. Of 16 neighbouring columns, each takes another slot.
   SSM_INLINE void prefetch(Item item, bool backward) const {
-    const unsigned slot = threadIdx.x % kSlots, wanted = known(item) >> slot & 1;
+    const unsigned slot = threadIdx.x % kSlots, wanted = known(item) & 1 << slot;
     const auto ask = [&](const Rows& rows) {
-      prefetch_if(wanted && rows.address, slot_address(rows, first_address(rows, window(item)), slot));
+      prefetch_if(wanted & rows.slots, slot_address(rows, first_address(rows, window(item)), slot));
     };
     ask(call_.u), ask(call_.gate);
     if (backward) ask(call_.d_out);
@@ -103,9 +103,10 @@ class Samples {
 
   // A bit for each slot whose point lies from `begin` to before `end`.
   SSM_INLINE unsigned between(unsigned begin, unsigned end) const {
-    const unsigned columns = place_.columns, bias = columns - 1 - place_.column;
-    return ((1u << (end + bias) / columns) - (1u << (begin + bias) / columns)) * first_slots_;
+    return ((1u << place_.points_before(end)) - (1u << place_.points_before(begin))) * first_slots_;
   }
+
+  SSM_INLINE unsigned first_tap() const { return place_.column ? 0 : first_slots_; }
 
   // The samples that a window answers for; those and the ones before; those and the ones after.
   SSM_INLINE unsigned own(Item item) const { return between(call_.lead, own_end(item)); }
@@ -124,9 +125,11 @@ class Samples {
   }
 
   SSM_INLINE int64_t first_address(const Rows& rows, Origin origin) const {
-    const int time = place_.column - origin.lead, bytes = rows.element_bytes;
+    // Pinned, or the thread's part of each tensor's address would be kept in registers from item to item.
+    const int64_t time =
+        pinned(int64_t{origin.window} * call_.hop + static_cast<int>(place_.column - origin.lead));
     return pinned(rows.address + origin.batch * rows.batch_bytes + place_.group * rows.group_bytes +
-                  origin.window * rows.window_bytes + int64_t{time} * bytes);
+                  time * rows.element_bytes);
   }
 
   static SSM_INLINE int64_t slot_address(const Rows& rows, int64_t first, int slot) {
@@ -136,7 +139,7 @@ class Samples {
   template <class Word>
   SSM_INLINE Words load(const Rows& rows, Origin origin, unsigned slots) const {
     const int64_t first = first_address(rows, origin);
-    slots = pinned(static_cast<int>(slots));
+    slots &= rows.slots;
     Words words;
 #pragma unroll
     for (int i = 0; i < kSlots; ++i)
@@ -165,7 +168,7 @@ class Samples {
   template <class Element>
   SSM_INLINE void store(const Rows& rows, Origin origin, unsigned slots, const Reals& x) const {
     const int64_t first = first_address(rows, origin);
-    slots = pinned(static_cast<int>(slots));
+    slots &= rows.slots;
 #pragma unroll
     for (int i = 0; i < kSlots; ++i)
       store_narrowed_if<Element>(slots & 1 << i, slot_address(rows, first, i), x[i]);

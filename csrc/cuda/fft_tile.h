@@ -113,7 +113,7 @@ class BlockTile : public Lines {
  public:
   static constexpr bool kIsCompiled = true;
 
-  static SSM_INLINE unsigned columns(const Call&) { return kThreads; }
+  static SSM_INLINE Width width(const Call&) { return {}; }
 
   SSM_INLINE BlockTile(Shared& shared, const Call& call, const Place& place)
       : Lines(shared, call, place, kTwisted ? kRightAngle : 0.0f), shared_(shared), call_(call) {}

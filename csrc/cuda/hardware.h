@@ -136,8 +136,11 @@ constexpr bool kHasClusters = true;
 
 SSM_INLINE void sync_cluster() { __cluster_barrier_arrive(), __cluster_barrier_wait(); }
 
+// Volatile, or the compiler keeps a pointer to every block in registers.
 SSM_INLINE float2* in_block(float2* shared, int rank) {
-  return static_cast<float2*>(__cluster_map_shared_rank(shared, rank));
+  float2* remote;
+  asm volatile("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(rank));
+  return remote;
 }
 #else
 constexpr bool kHasClusters = false;
