@@ -1,4 +1,4 @@
-// The long convolution's arguments, as ssmkernels/ops/fft_conv/cuda.py packs them, and how a call is divided.
+// The long convolution's arguments, as ssmkernels/ops/fft_conv/cuda_launch.py packs them, and their division.
 //
 // A row is cut into windows, and an item is one window of one batch row. A window's `radix × columns` points
 // form a matrix, point t in column t % columns. A block takes 256 columns, one for each thread, and a run of
@@ -55,7 +55,7 @@ struct Width {
   uint64_t inverse = uint64_t{1} << kShift;
 };
 
-// Counts within a call have 32 bits, because in 64 they would be a tenth of a kernel's instructions.
+// What the kernels count has 32 bits, which saves them registers. Addresses have 64.
 struct Counts {
   unsigned taps, radix, columns, size, hop, lead, windows, last_hop;
   unsigned first_item, items, run_items;

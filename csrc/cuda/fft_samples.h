@@ -142,8 +142,9 @@ class Samples {
     slots &= rows.slots;
     Words words;
 #pragma unroll
-    for (int i = 0; i < kSlots; ++i)
+    for (int i = 0; i < kSlots; ++i) {
       words[i] = load_or_zero<Word>(slots & 1 << i, slot_address(rows, first, i));
+    }
     return words;
   }
 
@@ -170,8 +171,9 @@ class Samples {
     const int64_t first = first_address(rows, origin);
     slots &= rows.slots;
 #pragma unroll
-    for (int i = 0; i < kSlots; ++i)
+    for (int i = 0; i < kSlots; ++i) {
       store_narrowed_if<Element>(slots & 1 << i, slot_address(rows, first, i), x[i]);
+    }
   }
 
   SSM_INLINE void store(const Rows& rows, Origin origin, unsigned slots, const Reals& x) const {

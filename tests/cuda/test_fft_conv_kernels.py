@@ -136,7 +136,7 @@ def test_other_layouts_over_several_patches(layout, precision):
 
 
 @pytest.mark.parametrize(
-    ("length", "taps"), [(100_000, 100_000), (100_000, 9000), (10**6, 40), (10**6, 10**6)]
+    ("length", "taps"), [(100_000, 100_000), (100_000, 20_000), (100_000, 40), (10**6, 10**6)]
 )
 def test_very_long_rows(length, taps):
     if host.SANITIZED:

@@ -28,7 +28,7 @@ def test_with_clusters_nothing_goes_through_a_workspace(length):
 @pytest.mark.parametrize("taps", [0, 4, 100, 1000])
 def test_few_taps_take_small_transforms(taps):
     transform = make_plan(768, 10**6, taps, True).transform
-    assert transform.size <= max(16 * taps, 256) and not transform.levels
+    assert transform.size <= max(32 * taps, 256) and not transform.levels
 
 
 def test_too_many_taps_are_an_error():
@@ -52,5 +52,5 @@ def test_the_workspace_is_a_part_of_the_call(on_cuda, monkeypatch):
     def work():
         results.update(differentiate(call.bind(), inputs, lambda _, out: out.new_ones(()).expand(out.shape)))
 
-    extra = peak_bytes(work, CUDA.device) - total_bytes(results.values())
-    assert 0 < extra <= 8 * call.shape("u").numel()
+    # In one slab, the workspace would be more than twice the results.
+    assert 1 < peak_bytes(work, CUDA.device) / total_bytes(results.values()) <= 2

@@ -10,6 +10,7 @@ from ssmkernels.ops.fft_conv.cuda_launch import Operands, Sizes, launch
 from ssmkernels.ops.fft_conv.problem import Gradients, Problem
 from ssmkernels.ops.fused import Outputs
 
+# Asking for clusters loads a kernel, and shorter filters would not choose them.
 _FEWEST_CLUSTER_TAPS = 1024
 
 
@@ -19,7 +20,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         return
     out = _time_last_buffer(outputs.out)
     operands = Operands(_time_last(u), None if gate is None else _time_last(gate), out, kernel, skip)
-    _run(problem, plan_of(problem), operands, looks_back=True)
+    _run(problem, _plan(problem), operands, looks_back=True)
     _deliver(out, outputs.out)
 
 
@@ -37,7 +38,7 @@ def backward(
     d_gate = None if gradients.gate is None else _time_last_buffer(gradients.gate)
     gate = None if gate is None else _time_last(gate)
     inputs = _time_last(u), gate, None, kernel, skip, _time_last(d_out)
-    plan = plan_of(problem)
+    plan = _plan(problem)
     if d_gate is not None and plan.overlap:
         _run(problem, plan, Operands(*inputs, d_gate=d_gate), looks_back=True)
         operands = Operands(*inputs, d_u, None, gradients.kernel, gradients.skip)
@@ -49,10 +50,9 @@ def backward(
         _deliver(d_gate, gradients.gate)
 
 
-def plan_of(problem: Problem) -> cuda_plan.Plan:
+def _plan(problem: Problem) -> cuda_plan.Plan:
     _, channels, length = problem.u.shape
     taps = min(problem.kernel.shape[1], length)
-    # Asking loads a kernel, which short filters can do without.
     has_clusters = taps >= _FEWEST_CLUSTER_TAPS and cuda.passes("fft_conv_probe_clusters", problem.u.device)
     return cuda_plan.make_plan(channels, length, taps, has_clusters)
 
