@@ -6,7 +6,7 @@
 // Threads and lanes are as in the forward pass. A filter's gradient is summed over its rows as a spectrum.
 #include "exp2.h"
 #include "fft_thread.h"
-// The lanes come first.
+// After exp2.h, whose functions it calls.
 #include "../math/activations.h"
 
 namespace ssm::fft {
@@ -62,8 +62,9 @@ class Backward : Thread {
 
   void differentiate_panel(const Panel& panel, bool shares_filter) {
     const View u = View(work_, panel.of(p_.u), u_buffer_).read();
-    const View gate(work_, panel.of(p_.gate), gate_buffer_),
-        d_out(work_, panel.of(call_.d_out), d_out_buffer_);
+    const View gate(work_, panel.of(p_.gate), gate_buffer_);
+    const View d_out(work_, panel.of(call_.d_out), d_out_buffer_);
+    // A gradient overwrites its tensor's buffer.
     const View d_gate(work_, panel.of(call_.d_gate), gate_buffer_);
     const View d_u(work_, panel.of(call_.d_u), u_buffer_, plan_.windows == 1);
     const Steps all{0, panel.length}, owned{panel.first_owned, panel.length};

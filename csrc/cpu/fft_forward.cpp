@@ -3,7 +3,7 @@
 // A thread owns whole rows of a few channels. A lane owns a channel, or a share of one channel's frequencies.
 #include "exp2.h"
 #include "fft_thread.h"
-// The lanes come first.
+// After exp2.h, whose functions it calls.
 #include "../math/activations.h"
 
 namespace ssm::fft {

@@ -5,7 +5,7 @@
 #include "elements.h"
 #include "fft_lookahead.h"
 #include "fft_plan.h"
-// The lanes come first.
+// After lanes.h, which it builds on.
 #include "../math/fft.h"
 
 namespace ssm::fft {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "lanes.h"
-// The lanes come first.
+// After lanes.h, which it builds on.
 #include "../math/complex.h"
 
 namespace ssm::fft {

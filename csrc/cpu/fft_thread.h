@@ -76,6 +76,7 @@ class Thread {
     return kernel.rectangle(panel.channels, p_.used_taps(), panel.filter, panel.channel, 0);
   }
 
+  // The part of a panel that one unit covers.
   Panel narrowed(Panel panel, int64_t unit) const {
     const int64_t before = unit * work_.unit_channels();
     panel.channel += before, panel.channels = std::min(work_.unit_channels(), panel.channels - before);

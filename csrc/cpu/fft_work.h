@@ -1,8 +1,6 @@
 // The arguments of the long convolution, and how its rows are shared among threads.
 #pragma once
 
-#include <numeric>
-
 #include "fft_plan.h"
 #include "strided.h"
 
@@ -26,15 +24,11 @@ struct Problem {
 // A few neighbouring channels of one row, in one window.
 struct Panel {
   int64_t row, filter, channel, channels, start, length;
-  int64_t first_owned;               // The steps before it are the halo.
-  bool opens = true, closes = true;  // whether it is its thread's first, and last, with these taps
+  int64_t first_owned;  // The steps before it are the halo.
+  bool opens, closes;   // whether it is its thread's first, and last, with these taps
 
   Matrix of(const Strided<3>& tensor) const {
     return tensor.data ? tensor.rectangle(channels, length, row, channel, start) : Matrix{};
-  }
-
-  bool shares_filter_with(const Panel& other) const {
-    return filter == other.filter && channel == other.channel;
   }
 };
 
@@ -75,9 +69,7 @@ class Work {
       if (--window < 0) window = plan->windows - 1, ++position;
       if (position == problem.batch) position = 0, ++group;
       next = panel(group, position, window);
-      next.closes =
-          window == 0 && (position + 1 == problem.batch || rows_[position + 1].first != next.filter);
-      current.closes = next.opens = !left || !current.shares_filter_with(next);
+      current.closes |= !left, next.opens = current.closes;
       body(current, left ? &next : nullptr);
     }
   }
@@ -95,13 +87,17 @@ class Work {
 
   Panel panel(int64_t group, int64_t position, int64_t window) const {
     const int64_t channel = group * panel_channels, start = window * plan->hop();
-    return {rows_[position].second,
-            rows_[position].first,
+    const auto [filter, row] = rows_[position];
+    const bool closes = !window && (position + 1 == problem.batch || rows_[position + 1].first != filter);
+    return {row,
+            filter,
             channel,
             std::min(panel_channels, problem.channels - channel),
             start,
             std::min(plan->size(), problem.length - start),
-            window ? plan->halo : 0};
+            window ? plan->halo : 0,
+            true,
+            closes};
   }
 };
 

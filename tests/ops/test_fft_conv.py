@@ -105,10 +105,26 @@ def test_taps_above_and_below_the_length(length, taps, channel_last):
 
 @both_layouts
 @pytest.mark.parametrize(
-    ("channels", "length", "taps"), [(17, 4100, 4100), (2, 70_001, 70_001), (3, 40_000, 2000)]
+    ("channels", "length", "taps"), [(17, 16_500, 16_500), (2, 70_001, 70_001), (3, 40_000, 2000)]
 )
 def test_rows_beyond_the_cache(channels, length, taps, channel_last):
     check(draw(1, channels, length, taps, channel_last))
+
+
+def test_wide_panels_on_the_cpu():
+    """From a million elements on, an even stride makes the kernel take many channels at a time."""
+    tensors = draw(9, 256, 500, 500, channel_last=True)
+    tensors = {
+        name: tensor[:, :250] if tensor.ndim == 3 else tensor[:250] for name, tensor in tensors.items()
+    }
+    check(tensors)
+
+
+@both_layouts
+@pytest.mark.parametrize(("length", "taps"), [(512, 512), (3072, 20)])
+def test_gate_in_the_other_layout(length, taps, channel_last):
+    gate = draw(2, 19, length, 0, not channel_last)["gate"]
+    check(draw(2, 19, length, taps, channel_last) | {"gate": gate})
 
 
 @both_layouts
