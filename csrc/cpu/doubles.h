@@ -35,7 +35,8 @@ SSM_INLINE Floats to_floats(Doubles low, Doubles high) {
 #elif defined(__AVX2__)
   return _mm256_set_m128(_mm256_cvtpd_ps(high), _mm256_cvtpd_ps(low));
 #else
-  return Floats{float(low[0]), float(low[1]), float(high[0]), float(high[1])};
+  // Left to see through it, gcc 12 drops the rounding from a value that goes back to double.
+  return in_register(Floats{float(low[0]), float(low[1]), float(high[0]), float(high[1])});
 #endif
 }
 

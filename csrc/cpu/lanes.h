@@ -75,6 +75,8 @@ SSM_INLINE Floats load(const float* source) {
 SSM_INLINE Floats in_register(Floats value) {
 #ifdef __x86_64__
   asm("" : "+v"(value));
+#elif defined(__aarch64__)
+  asm("" : "+w"(value));
 #endif
   return value;
 }
