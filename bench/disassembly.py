@@ -63,8 +63,7 @@ class Compiled:
         A loop inside that one counts `inner_turns` times.
         """
         code = instructions(self.kernel.asm["cubin"])
-        jumps = [(int(rest.split()[-1], 16), at) for at, opcode, rest in code if opcode == "BRA"]
-        loops = [(start, end) for start, end in jumps if start < end]
+        loops = _loops(code)
         start, end = max(loops, key=lambda loop: loop[1] - loop[0], default=(0, code[-1][0]))
         inner = [loop for loop in loops if loop != (start, end)]
         counts: collections.Counter[str] = collections.Counter()
@@ -72,6 +71,21 @@ class Compiled:
             if start <= at <= end and opcode != "NOP":
                 counts[opcode] += inner_turns if any(first <= at <= last for first, last in inner) else 1
         return counts
+
+    def product_loop(self) -> tuple[collections.Counter[str], int]:
+        """The opcodes of the shortest loop on tensor cores, and how many instructions lie outside it."""
+        code = [line for line in instructions(self.kernel.asm["cubin"]) if line[1] != "NOP"]
+        bodies = [
+            collections.Counter(opcode for at, opcode, _ in code if start <= at <= end)
+            for start, end in _loops(code)
+        ]
+        counts = min((body for body in bodies if body["HGMMA"] + body["HMMA"]), key=collections.Counter.total)
+        return counts, len(code) - counts.total()
+
+
+def _loops(code: list[tuple[int, str, str]]) -> list[tuple[int, int]]:
+    jumps = [(int(rest.split()[-1], 16), at) for at, opcode, rest in code if opcode == "BRA"]
+    return [(start, end) for start, end in jumps if start < end]
 
 
 @contextlib.contextmanager

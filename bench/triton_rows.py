@@ -10,6 +10,7 @@ _H100_MULTIPROCESSORS, _H100_SHARED_BYTES = 132, 228 * 1024
 # Known misses of the no-spill rule: the assembler schedules this kernel up to the last register and often
 # overshoots. The ceiling only catches a regression, as does any spill inside the inner loop.
 _SPILL_CEILINGS = {"selective_backward": 48}
+_SHARED_ACCESSES = ("LDS", "LDSM", "STS", "STSM", "LDGSTS")
 
 
 class Call(NamedTuple):
@@ -42,6 +43,7 @@ def inspector(
     calls: Mapping[str, Call],
     updates: Callable[[Compiled], float | None],
     inner_turns: Callable[[Compiled], int] = lambda _: 1,
+    on_tensor_cores: bool = False,
 ) -> Callable[[int, bool], Iterator[dict[str, Any]]]:
     """`updates` gives a thread's units of work in one turn of a launch's main loop, or None for no counts."""
 
@@ -49,12 +51,17 @@ def inspector(
         for name, call in calls.items():
             with compile_only(capability) as launches:
                 call.run()
-            for launch in launches:
+            for launch in {launch.kernel.hash: launch for launch in launches}.values():
                 resources = launch.resources()
                 row = {"call": name, "kernel": launch.kernel.name, "programs": launch.programs, **resources}
                 row["resident warps"] = resident_warps(launch.programs, resources)
                 if count and (work := updates(launch)):
-                    loop = launch.main_loop(inner_turns(launch))
+                    if on_tensor_cores:
+                        loop, row["outside the loop, in all"] = launch.product_loop()
+                        row["products"] = (loop["HGMMA"] + loop["HMMA"]) / work
+                        row["shared accesses"] = sum(loop[name] for name in _SHARED_ACCESSES) / work
+                    else:
+                        loop = launch.main_loop(inner_turns(launch))
                     row["instructions"] = loop.total() / work
                     row["exponentials"], row["shuffles"] = loop["MUFU"] / work, loop["SHFL"] / work
                 yield row | {"verdict": judge(launch, resources, call.main)}

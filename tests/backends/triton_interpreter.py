@@ -4,9 +4,10 @@ import dataclasses
 import functools
 
 import numpy as np
-import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+from tests.backends import triton_lockstep
 
 
 def install():
@@ -19,6 +20,7 @@ def install():
     _type_comparisons_as_masks()
     _reduce_by_xor_in_numpy()
     _drop_overflow_checks()
+    triton_lockstep.install()
 
 
 def _allow_tensors_as_indices():
@@ -58,7 +60,7 @@ def _dot_as_tensor_cores_do(self, left, right, sums, input_precision, max_num_im
 
     def as_read(operand):
         if operand.dtype.scalar == tl.bfloat16:
-            return (operand.data.astype(np.uint32) << 16).view(np.float32)
+            return _widen_bfloat16(operand.data)
         if operand.dtype.scalar == tl.float32 and input_precision.name == "TF32":
             return (operand.data.view(np.uint32) >> 13 << 13).view(np.float32)
         return operand.data.astype(np.float32)
@@ -96,15 +98,22 @@ def _drop_overflow_checks():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
+def _widen_bfloat16(bits):
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
 def _round_to_nearest_bfloat16():
     """The stock conversion truncates."""
     cast = interpreter.InterpreterBuilder.cast_impl
 
     def cast_with_rounding(self, source, target):
+        if (source.dtype.scalar, target.scalar) == (tl.bfloat16, tl.float32):
+            return interpreter.TensorHandle(_widen_bfloat16(source.data), tl.float32)
         if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
             return cast(self, source, target)
-        rounded = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
-        return interpreter.TensorHandle(rounded, tl.bfloat16)
+        bits = source.data.view(np.uint32)
+        rounded = np.where(np.isnan(source.data), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+        return interpreter.TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
 
     interpreter.InterpreterBuilder.cast_impl = cast_with_rounding
 

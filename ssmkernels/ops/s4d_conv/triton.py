@@ -28,81 +28,85 @@ _FORWARD, _REVERSE, _GRADIENTS = range(3)
 
 class _Plan(NamedTuple):
     blocks: list[tuple[Launch, Launch]]  # for each block of modes, the summarising launch and the main one
-    summary_floats: int  # 0 if each sequence has one program
+    summary_floats: int  # 0 if the kernels take no summaries
     share_counts: tuple[int, ...]  # of the gradients of A, C, step and skip
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
     u, first, last = problem.u, problem.initial_state, outputs.last_state
     if not u.numel():
-        _pass_state(first, last)
+        _fill(last, first)
     elif u.shape[2] == 1:
         triton_single_step.forward(problem, outputs)
     else:
-        _scan(_FORWARD, _with_time_last_gate(problem), layout.to_time_last(u), outputs.out, first, last)
+        problem = _in_time_last(problem)
+        _scan(_FORWARD, problem, _order_rows(problem), (problem.u, outputs.out, None), first, last)
 
 
 def backward(
     problem: Problem, checkpoints: Tensor, d_out: Tensor, d_last_state: Tensor | None, gradients: Gradients
 ) -> None:
     if not d_out.numel():
-        _pass_state(d_last_state, gradients.initial_state)
+        _fill(gradients.initial_state, d_last_state)
         for gradient in gradients[1:5]:
-            _pass_state(None, gradient)
+            _fill(gradient, None)
         return
-    problem, d_out = _with_time_last_gate(problem), layout.to_time_last(d_out)
-    _differentiate_parameters(problem, d_out, d_last_state, gradients)
-    _scan(_REVERSE, problem, d_out, gradients.u, d_last_state, gradients.initial_state)
+    problem, d_out, order = _in_time_last(problem), layout.to_time_last(d_out), _order_rows(problem)
+    _differentiate_parameters(problem, order, d_out, d_last_state, gradients)
+    if gradients.gate is not None:
+        _scan(_FORWARD, problem, order, (problem.u, gradients.gate, d_out), problem.initial_state, None)
+    _scan(_REVERSE, problem, order, (d_out, gradients.u, None), d_last_state, gradients.initial_state)
 
 
-def _pass_state(first: Tensor | None, last: Tensor | None) -> None:
-    if last is not None:
-        last.zero_() if first is None else last.copy_(first)
+def _fill(target: Tensor | None, values: Tensor | None) -> None:
+    if target is not None:
+        target.copy_(values) if values is not None else target.zero_()
 
 
-def _with_time_last_gate(problem: Problem) -> Problem:
-    return problem if problem.gate is None else problem._replace(gate=layout.to_time_last(problem.gate))
+def _in_time_last(problem: Problem) -> Problem:
+    gate = None if problem.gate is None else layout.to_time_last(problem.gate)
+    return problem._replace(u=layout.to_time_last(problem.u), gate=gate)
+
+
+def _order_rows(problem: Problem) -> Tensor | None:
+    """Rows at the same rate as neighbours, so that they can share tables. Any order gives right results."""
+    if problem.step.ndim == 1 or triton_plan.most_group_rows(*problem.u.shape[:2]) == 1:
+        return None
+    return torch.argsort(problem.step[:, 0], stable=True)
 
 
 def _scan(
-    job: int, problem: Problem, source: Tensor, target: Tensor, first: Tensor | None, last: Tensor | None
+    job: int,
+    problem: Problem,
+    order: Tensor | None,
+    sequences: tuple[Tensor, Tensor, Tensor | None],
+    first: Tensor | None,
+    last: Tensor | None,
 ) -> None:
-    _, A, C, step, skip, gate, _ = problem
+    """`sequences` has the kernel's source, target and d_out."""
+    (_, A, C, step, skip, gate, _), (source, target, d_out) = problem, sequences
     staged = layout.staging_for(target)
-    plan = _plan_for(job, problem, (source, gate, staged))
-    summaries, partial = _working_memory(plan, problem, True)
+    plan = _plan_for(job, problem, (source, gate, staged, d_out))
+    summaries = step.new_empty(plan.summary_floats) if plan.summary_floats else None
+    partial = step.new_empty(source.shape) if len(plan.blocks) > 1 else None
     for summarise, scan in plan.blocks:
         summarise(source, gate if job == _REVERSE else None, A, step, summaries)
-        scan(source, gate, staged, A, C, step, skip, first, last, summaries, partial)
+        scan(source, gate, staged, d_out, A, C, step, skip, first, last, order, summaries, partial)
     layout.copy(staged, target)
 
 
 def _differentiate_parameters(
-    problem: Problem, d_out: Tensor, d_last_state: Tensor | None, gradients: Gradients
+    problem: Problem, order: Tensor | None, d_out: Tensor, d_last_state: Tensor | None, gradients: Gradients
 ) -> None:
-    u, A, C, step, skip, gate, initial_state = problem
-    u = layout.to_time_last(u)
-    d_gate = None if gradients.gate is None else layout.staging_for(gradients.gate)
-    plan = _plan_for(_GRADIENTS, problem, (u, gate, d_out, d_gate))
-    summaries, partial = _working_memory(plan, problem, gate is not None)
+    u, A, C, step, _, gate, initial_state = problem
+    plan = _plan_for(_GRADIENTS, problem, (u, gate, d_out))
+    summaries = step.new_empty(plan.summary_floats) if plan.summary_floats else None
     shares = list(map(triton_shares.allocate, gradients[1:5], plan.share_counts))
     for summarise, differentiate in plan.blocks:
         summarise(u, None, A, step, summaries)
-        differentiate(
-            u, gate, d_out, d_gate, A, C, step, skip, initial_state, d_last_state, summaries, partial, *shares
-        )
+        differentiate(u, gate, d_out, A, C, step, initial_state, d_last_state, order, summaries, *shares)
     for share, gradient in zip(shares, gradients[1:5], strict=True):
         triton_shares.add_up(share, gradient)
-    if d_gate is not None and gradients.gate is not None:
-        layout.copy(d_gate, gradients.gate)
-
-
-def _working_memory(plan: _Plan, problem: Problem, reads_out: bool) -> tuple[Tensor | None, Tensor | None]:
-    """The spans' summaries, and the sum over the blocks of modes so far."""
-    return (
-        problem.step.new_empty(plan.summary_floats) if plan.summary_floats else None,
-        problem.step.new_empty(problem.u.shape) if reads_out and len(plan.blocks) > 1 else None,
-    )
 
 
 def _plan_for(job: int, problem: Problem, sequences: Sequence[Tensor | None]) -> _Plan:
@@ -127,29 +131,28 @@ def make_plan(
     strides = [entry[1][axis] if entry and shape[axis] > 1 else 0 for entry in layouts for axis in (0, 1)]
     vector = 8 if math.gcd(length, *strides) % 8 == 0 else 1
     strides = [stride // vector for stride in strides]
-    tiling = triton_plan.choose_tiling(tf32, job == _GRADIENTS)
-    form = triton_plan.Form(tf32, vector, tiling.chunks, tiling.chunks.bit_length() - 1)
+    tiling = triton_plan.choose_tiling(tf32, job == _GRADIENTS and step_for_each_row, length)
+    form = triton_plan.Form(tf32, vector, tiling.chunks, tiling.stages, levels=tiling.chunks.bit_length() - 1)
 
     tiles = cdiv(length, tiling.chunks * STEPS.value)
-    span_tiles = cdiv(tiles, triton_plan.count_spans(batch * channels, tiles))
-    spans = cdiv(tiles, span_tiles)
-    group_rows = 1
-    if spans == 1 and not step_for_each_row:
-        group_rows = triton_plan.count_group_rows(batch, channels, length, tiling)
-    groups = cdiv(batch, group_rows)
+    group_rows = triton_plan.count_group_rows(batch, channels, length)
+    # The length has no say in whether there are summaries, or each length could need a kernel of its own.
+    has_summaries = group_rows == 1 and triton_plan.are_few(batch * channels)
+    span_tiles = cdiv(tiles, triton_plan.count_spans(batch * channels, tiles) if has_summaries else 1)
+    groups, spans = cdiv(batch, group_rows), cdiv(tiles, span_tiles)
     programs = groups * spans * channels
 
-    kernel, last_arguments = s4d_scan, (job == _REVERSE, form)
-    if job == _GRADIENTS:
-        kernel, last_arguments = s4d_gradients, (groups * channels, programs, form)  # type: ignore[assignment]
+    step_sums = batch if step_for_each_row else groups
+    kernel, option = (s4d_gradients, step_sums) if job == _GRADIENTS else (s4d_scan, job == _REVERSE)
     summary_arguments = (*strides[:4], job == _REVERSE, job == _GRADIENTS, form)
     options = {"num_warps": WARPS, "num_stages": 1}
+    division = (group_rows, spans, span_tiles, channels * step_for_each_row)
     blocks = []
     for first_mode in range(0, max(modes, 1), MODES.value):
-        sizes = (batch, channels, length // vector, modes, first_mode, group_rows, spans, span_tiles)
-        sizes += (channels * step_for_each_row,)  # type: ignore[assignment]
+        sizes = (batch, channels, length // vector, modes, first_mode, *division)
         summarise = Launch(s4d_summarise, programs * (spans > 1), *sizes, *summary_arguments, **options)
-        blocks.append((summarise, Launch(kernel, programs, *sizes, *strides, *last_arguments, **options)))
+        blocks.append((summarise, Launch(kernel, programs, *sizes, *strides, option, form, **options)))
     shares = groups * spans
     step_shares = len(blocks) * (spans if step_for_each_row else shares)
-    return _Plan(blocks, (spans > 1) * programs * MODES.value * 4, (shares, shares, step_shares, shares))
+    summary_floats = (programs * MODES.value * 4 if spans > 1 else 1) * has_summaries
+    return _Plan(blocks, summary_floats, (shares, shares, step_shares, shares))

@@ -38,7 +38,7 @@ def read_out(toeplitz, outlet, samples, states, TF32: tl.constexpr):
 
 @triton.jit
 def make_decays(exponent, FORM: tl.constexpr):
-    """The decays over 1, 2, 4, ... chunks, up to a tile. Each square doubles an error, so two are made anew."""
+    """The decays over 1, 2, 4, ... chunks, up to a tile. Squares double errors, so two are made anew."""
     decays = ()
     for level in tl.static_range(FORM.levels + 1):
         if level == 0 or level == FORM.levels - 1:
@@ -87,12 +87,12 @@ def chain(drives, state, decays):
 
 
 @triton.jit
-def chain_with_slopes(inlet, samples, parts, carried, decays, TF32: tl.constexpr):
+def chain_with_slopes(inlet, samples, carried, decays, TF32: tl.constexpr):
     """`chain` for the states Σ a^lag · u and for their derivatives by ζ, Σ lag · a^lag · u."""
-    states, state = chain(products.into_modes(inlet, parts), carried[0], decays)
-    weighted = samples.to(tl.float32) * (-tl.arange(0, STEPS) + STEPS)[None, :]
-    drives = products.into_modes(inlet, products.split(weighted, TF32))
-    slopes, slope = chain(cx.mul_add(states, cx.scale(decays[0], STEPS), drives), carried[1], decays)
+    both = products.with_weighted(samples, -tl.arange(0, STEPS) + STEPS, TF32)
+    drives, slope_drives = products.moments(inlet, both)
+    states, state = chain(drives, carried[0], decays)
+    slopes, slope = chain(cx.mul_add(states, cx.scale(decays[0], STEPS), slope_drives), carried[1], decays)
     return states, slopes, (state, slope)
 
 
@@ -103,8 +103,19 @@ def pick(states, chosen):
 
 
 @triton.jit
+def _evaluate(exponent, decay, coefficients):
+    """A thread's part of the polynomial in a of which it has eight coefficients."""
+    even, odd = _pairs(coefficients)
+    terms = even + odd * decay[0], odd * decay[1]
+    for _ in tl.static_range(2):
+        decay = cx.mul(decay, decay)
+        real, imaginary = _pairs(terms[0]), _pairs(terms[1])
+        terms = cx.mul_add((real[1], imaginary[1]), decay, (real[0], imaginary[0]))
+    return cx.mul(terms, modal.power(exponent, 8 * modal.own_quarter()))
+
+
+@triton.jit
 def tail_moments(exponent, decay, tail):
     """Each thread's part of Σ a^lag · tail[lag] and Σ lag · a^lag · tail[lag] over one chunk's lags."""
     tail = tail[None, :].broadcast_to(MODES, STEPS).reshape(THREADS, STEPS // 4)
-    terms = cx.scale(modal.tabulate(exponent, decay, modal.filled(1.0), False), tail)
-    return modal.total(terms), modal.total(cx.scale(terms, modal.own_places(STEPS)))
+    return _evaluate(exponent, decay, tail), _evaluate(exponent, decay, tail * modal.own_places(STEPS))

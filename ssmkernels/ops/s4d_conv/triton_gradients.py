@@ -1,4 +1,4 @@
-"""The gradients of S4D's parameters and gate, in one pass forward in time.
+"""The gradients of S4D's parameters, in one pass forward in time.
 
 Carrying the state's derivative by ζ = Δ·A beside the state makes checkpoints needless. With dy the gradient
 before the gate, z[t] = Σ a^lag · u[t - lag], z'[t] = Σ lag · a^lag · u[t - lag] and e[t] = x₀ · a^(t+1):
@@ -18,9 +18,8 @@ from ssmkernels.ops.s4d_conv import triton_tiles as tiles
 from ssmkernels.ops.s4d_kernel import triton_modes as modal
 from ssmkernels.ops.s4d_kernel import triton_products as products
 from ssmkernels.ops.s4d_kernel.triton_modes import MODES, STEPS
-from ssmkernels.ops.triton_activations import silu
 
-_STRIDES = tuple(f"{name}_{axis}" for name in ("u", "gate", "d_out", "d_gate") for axis in ("row", "channel"))
+_STRIDES = tuple(f"{name}_{axis}" for name in ("u", "gate", "d_out") for axis in ("row", "channel"))
 
 
 @triton.jit
@@ -28,6 +27,16 @@ def _sum_diagonals(outer):
     """Σ outer[s + lag, s] over s, for each lag."""
     time = tl.arange(0, STEPS)[:, None] + tl.arange(0, STEPS)[None, :]
     return tl.sum(tl.where(time < STEPS, tl.gather(outer, time % STEPS, 0), 0.0), 1)
+
+
+@triton.jit
+def _outer_product(both, samples, TF32: tl.constexpr):
+    """Σ dy[chunk, t] · samples[chunk, s] over a tile. Tensor cores round towards 0, so it starts afresh."""
+    left = products.stack_parts(
+        products.transpose((products.unweighted(both[0]), products.unweighted(both[1])))
+    )
+    product = products.multiply(left, products.split(samples, TF32), tl.zeros((64, STEPS), tl.float32))
+    return products.add_halves(product)
 
 
 @triton.jit
@@ -43,130 +52,126 @@ def _last_step(before_tail, tail, first, length, exponent, decay):
     )
 
 
-@triton.jit(do_not_specialize=(*tiles.SIZES, *_STRIDES, "d_step_span", "d_step_block"))
+@triton.jit
+def _zeros():
+    return modal.filled(0.0), modal.filled(0.0)
+
+
+@triton.jit
+def _add_both(a, b):
+    return cx.add(a[0], b[0]), cx.add(a[1], b[1])
+
+
+@triton.jit(do_not_specialize=(*tiles.SIZES, *_STRIDES, "step_sums"))
 def s4d_gradients(
-    u, gate, d_out, d_gate, A, C, step, skip, initial_state, d_last_state, summaries, partial,
-    d_A, d_C, d_step, d_skip,
+    u, gate, d_out, A, C, step, initial_state, d_last_state, order, summaries, d_A, d_C, d_step, d_skip,
     batch: tl.int32, channels: tl.int32, vectors: tl.int64, modes: tl.int32, first_mode: tl.int32,
     group_rows: tl.int32, spans: tl.int32, span_tiles: tl.int32, step_row: tl.int64,
     u_row: tl.int64, u_channel: tl.int64, gate_row: tl.int64, gate_channel: tl.int64,
-    d_out_row: tl.int64, d_out_channel: tl.int64, d_gate_row: tl.int64, d_gate_channel: tl.int64,
-    d_step_span: tl.int64, d_step_block: tl.int64,
+    d_out_row: tl.int64, d_out_channel: tl.int64, step_sums: tl.int64,
     FORM: tl.constexpr,
 ):  # fmt: skip
-    """Writes the gate's gradient, and this program's share of the others."""
-    channel, span, first_row, end_row = tiles.locate(batch, channels, group_rows, spans)
-    u_strides, gate_strides, d_out_strides = (
-        (u_row, u_channel),
-        (gate_row, gate_channel),
-        (d_out_row, d_out_channel),
-    )
-    first_tile, span_steps = span * span_tiles, span_tiles.to(tl.int64) * (FORM.chunks * STEPS)
-    length = vectors * FORM.vector
-    tile = tiles.find_tile(first_row, end_row, first_tile, vectors, False, FORM)
-    next_samples = tiles.fetch(u, u_strides, channel, tile, FORM)
-    next_gates = tiles.fetch(gate, gate_strides, channel, tile, FORM)
-    next_incoming = tiles.fetch(d_out, d_out_strides, channel, tile, FORM)
+    """Writes this program's shares of the gradients.
 
+    Each span and block of modes has `step_sums` rows of `d_step`: one for each row if there is an `order`,
+    and otherwise one for each group.
+    """
+    channel, span, member, group_end = tiles.locate(batch, channels, group_rows, spans)
+    length, span_steps = vectors * FORM.vector, span_tiles.to(tl.int64) * (FORM.chunks * STEPS)
     index, live = modal.locate_block(channel, first_mode, modes)
-    delta = tl.load(step + first_row * step_row + channel)
     A_block, C_block = cx.load_unaligned(A, index, live), cx.load_unaligned(C, index, live)
-    exponent, decay, gain = modal.hold(A_block, delta)
-    weight = cx.mul(C_block, gain)
-    inlet = chunks.make_inlet(exponent, decay, modal.filled(1.0), False, FORM.tf32)
-    table = modal.tabulate(exponent, decay, modal.filled(1.0), False)
-    powers = products.as_inlet(table, FORM.tf32)
-    decays = chunks.make_decays(exponent, FORM)
-    if gate is not None:
-        skip_weight = 0.0 if skip is None else tl.load(skip + channel, first_mode == 0, other=0.0)
-        toeplitz = chunks.make_toeplitz(table, weight, skip_weight, False, FORM.tf32)
-        outlet = products.as_outlet(table, FORM.tf32)
-
-    outer = tl.zeros((STEPS, STEPS), tl.float32)
-    by_state, by_slope = modal.filled(0.0), modal.filled(0.0)  # Σ dy·z and Σ dy·z'
-    by_first = modal.filled(0.0), modal.filled(0.0)  # Σ dy·e and Σ (t+1)·dy·e
-    by_gain, by_exponent = modal.filled(0.0), modal.filled(0.0)  # through the last state
-    for member in range(group_rows):
-        row = first_row + member
-        sequence = row.to(tl.int64) * channels + channel
-        state_index, _ = modal.locate_block(sequence, first_mode, modes)
-        carried = tiles.enter_span(summaries, sequence, span, spans, span_steps, exponent, True)
-        first = modal.filled(0.0)
-        if initial_state is not None:
-            first = cx.load_unaligned(initial_state, state_index, live & (row < end_row))
-
-        before_tail = modal.filled(0.0), modal.filled(0.0)
-        for position in range(span_tiles):
-            samples, gates, incoming, at = next_samples, next_gates, next_incoming, first_tile + position
-            tile = tiles.find_next_tile(row, end_row, at, first_tile, span_tiles, vectors, False, FORM)
-            next_samples = tiles.fetch(u, u_strides, channel, tile, FORM)
-            next_gates = tiles.fetch(gate, gate_strides, channel, tile, FORM)
-            next_incoming = tiles.fetch(d_out, d_out_strides, channel, tile, FORM)
-
-            d_y = incoming
-            if gate is not None:
-                opening, opening_slope = silu(gates.to(tl.float32))
-                d_y = incoming.to(tl.float32) * opening
-            parts, d_y_parts = products.split(samples, FORM.tf32), products.split(d_y, FORM.tf32)
-            # Tensor cores round their sums towards zero, so no sum stays in them beyond a tile.
-            left = products.stack_parts(products.transpose(d_y_parts))
-            outer += products.add_halves(products.multiply(left, parts, tl.zeros((64, STEPS), tl.float32)))
-
-            states, slopes, carried = chunks.chain_with_slopes(
-                inlet, samples, parts, carried, decays, FORM.tf32
-            )
-            starts = tiles.chunk_starts(at, FORM)
-            # Past the end a growing mode may overflow, and ∞ · 0 would spoil the sums.
-            inside = starts < length
-            states, slopes = cx.where(inside, states, (0.0, 0.0)), cx.where(inside, slopes, (0.0, 0.0))
-            moments = products.moments(powers, d_y, d_y_parts, FORM.tf32)
-            by_state = cx.add(by_state, modal.total(cx.mul(states, moments[0])))
-            by_slope = cx.add(
-                by_slope, modal.total(cx.mul_add(slopes, moments[0], cx.mul(states, moments[1])))
-            )
-            if d_last_state is not None:
-                is_tail = starts == (length - 1) // STEPS * STEPS
-                before_tail = (
-                    cx.add(before_tail[0], chunks.pick(states, is_tail)),
-                    cx.add(before_tail[1], chunks.pick(slopes, is_tail)),
-                )
-            states = cx.mul(states, weight)
-            if initial_state is not None:
-                lags = tl.where(inside, starts, 0) + 1
-                remains = cx.mul(first, modal.power(exponent, lags))
-                by_first = products.add_moments(by_first, moments, remains, lags)
-                states = cx.mul_add(remains, C_block, states)
-
-            if gate is not None:
-                y = chunks.read_out(toeplitz, outlet, parts, states, FORM.tf32)
-                tile = tiles.find_tile(row, end_row, at, vectors, False, FORM)
-                y, whole = tiles.add_other_blocks(
-                    y, partial, (channels, vectors, modes, first_mode), channel, tile, FORM
-                )
-                pointers = tiles.point(d_gate, (d_gate_row, d_gate_channel), channel, tile, FORM)
-                tl.store(pointers, y * (incoming.to(tl.float32) * opening_slope), whole)
-
-        if d_last_state is not None:
-            ends = (row < end_row) & (span == spans - 1)
-            d_last = cx.conj(cx.load_unaligned(d_last_state, state_index, live & ends))
-            tail = tiles.fetch_tail(u, u_strides, channel, row, length, ends, False, FORM)
-            state, slope, remainder = _last_step(before_tail, tail, first, length, exponent, decay)
-            by_gain = cx.mul_add(d_last, state, by_gain)
-            by_exponent = cx.mul_add(d_last, cx.mul_add(gain, slope, remainder), by_exponent)
-
-    correlation = _sum_diagonals(outer)
-    near_state, near_slope = chunks.tail_moments(exponent, decay, correlation)
-    by_state, by_slope = cx.add(by_state, near_state), cx.add(by_slope, near_slope)
     program = tl.program_id(0)
-    d_delta = modal.store_gradients(
-        d_A, d_C, modal.locate_block(program, first_mode, modes)[0], live, A_block, delta, decay, gain,
-        cx.mul_add(gain, by_state, by_first[0]),
-        cx.mul_add(C_block, by_state, by_gain),
-        cx.mul_add(C_block, cx.mul_add(gain, by_slope, by_first[1]), by_exponent),
-    )  # fmt: skip
-    group = program // channels // spans
-    tl.store(
-        d_step + first_mode // MODES * d_step_block + span * d_step_span + group * channels + channel, d_delta
-    )
+    d_step += (first_mode // MODES * spans + span) * step_sums * channels + channel
+
+    A_part, C_part, skip_part = modal.filled(0.0), modal.filled(0.0), 0.0
+    while tl.condition(member < group_end, disable_licm=True):
+        delta, run_end = tiles.find_run(order, step + channel, step_row, member, group_end)
+        exponent, decay, gain = modal.hold(A_block, delta)
+        inlet = chunks.make_inlet(exponent, decay, modal.filled(1.0), False, FORM.tf32)
+        powers = products.as_inlet(modal.tabulate(exponent, decay, modal.filled(1.0), False), FORM.tf32)
+        decays = chunks.make_decays(exponent, FORM)
+        inherited = tiles.enter_span(
+            summaries, member * channels + channel, span, spans, span_steps, exponent
+        )
+
+        while tl.condition(member < run_end, disable_licm=True):
+            sum_end = run_end if order is None else member + 1
+            sum_index = tiles.row_at(order, member // group_rows if order is None else member)
+            outer = tl.zeros((STEPS, STEPS), tl.float32)
+            by_states, by_first, by_last = _zeros(), _zeros(), _zeros()
+            carried, before_tail, first, position = (
+                _zeros(),
+                _zeros(),
+                modal.filled(0.0),
+                tl.zeros_like(member),
+            )
+            for _ in tl.range((sum_end - member) * span_tiles, num_stages=FORM.stages):
+                row, at = tiles.row_at(order, member), span * span_tiles + position
+                tile = tiles.find_tile(row, at, vectors, False, FORM)
+                samples = tiles.fetch(u, (u_row, u_channel), channel, tile, FORM)
+                d_y = tiles.fetch(d_out, (d_out_row, d_out_channel), channel, tile, FORM)
+                if gate is not None:
+                    d_y = (
+                        d_y.to(tl.float32)
+                        * tiles.fetch_gate(gate, (gate_row, gate_channel), channel, tile, FORM)[0]
+                    )
+                state_index = modal.locate_block(row * channels + channel, first_mode, modes)[0]
+                if position == 0:
+                    carried, before_tail = inherited, _zeros()
+                    if initial_state is not None:
+                        first = cx.load_unaligned(initial_state, state_index, live)
+
+                both = products.with_weighted(d_y, tl.arange(0, STEPS), FORM.tf32)
+                outer += _outer_product(both, samples, FORM.tf32)
+                moments = products.moments(powers, both)
+                states, slopes, carried = chunks.chain_with_slopes(inlet, samples, carried, decays, FORM.tf32)
+                # Past the end a growing mode may overflow, and ∞ · 0 would spoil the sums.
+                later_chunks = tiles.chunks_after(at, length, FORM)
+                inside = later_chunks >= 0
+                states, slopes = cx.where(inside, states, (0.0, 0.0)), cx.where(inside, slopes, (0.0, 0.0))
+                by_slope = modal.total(cx.mul_add(slopes, moments[0], cx.mul(states, moments[1])))
+                by_states = _add_both(by_states, (modal.total(cx.mul(states, moments[0])), by_slope))
+                if initial_state is not None:
+                    starts = (at.to(tl.int64) * FORM.chunks + modal.own_places(FORM.chunks)) * STEPS
+                    lags = tl.where(inside, starts, 0) + 1
+                    by_first = products.add_moments(
+                        by_first, moments, cx.mul(first, modal.power(exponent, lags)), lags
+                    )
+
+                if d_last_state is not None:
+                    in_tail = later_chunks == 0
+                    before_tail = _add_both(
+                        before_tail, (chunks.pick(states, in_tail), chunks.pick(slopes, in_tail))
+                    )
+                    if position == span_tiles - 1:
+                        d_last = cx.conj(
+                            cx.load_unaligned(d_last_state, state_index, live & (span == spans - 1))
+                        )
+                        tail = tiles.fetch_tail(u, (u_row, u_channel), channel, row, length, False, FORM)
+                        state, slope, remainder = _last_step(
+                            before_tail, tail, first, length, exponent, decay
+                        )
+                        slope = cx.mul_add(gain, slope, remainder)
+                        by_last = cx.mul_add(d_last, state, by_last[0]), cx.mul_add(d_last, slope, by_last[1])
+
+                member, position = tiles.advance(member, position, span_tiles)
+
+            correlation = _sum_diagonals(outer)
+            by_state, by_slope = _add_both(by_states, chunks.tail_moments(exponent, decay, correlation))
+            more_A, more_C, d_delta = modal.differentiate(
+                A_block, delta, decay, gain, live,
+                cx.mul_add(gain, by_state, by_first[0]),
+                cx.mul_add(C_block, by_state, by_last[0]),
+                cx.mul_add(C_block, cx.mul_add(gain, by_slope, by_first[1]), by_last[1]),
+            )  # fmt: skip
+            A_part, C_part = cx.add(A_part, more_A), cx.add(C_part, more_C)
+            skip_part += tl.sum(tl.where(tl.arange(0, STEPS) == 0, correlation, 0.0), 0)
+            tl.store(d_step + sum_index * channels, d_delta)
+            member = sum_end
+        member = run_end
+
+    index = modal.locate_block(program, first_mode, modes)[0]
+    modal.store(d_A, index, modal.add_quarters(A_part), live)
+    modal.store(d_C, index, modal.add_quarters(C_part), live)
     if d_skip is not None:
-        tl.store(d_skip + program, tl.sum(tl.where(tl.arange(0, STEPS) == 0, correlation, 0.0)))
+        tl.store(d_skip + program, skip_part)

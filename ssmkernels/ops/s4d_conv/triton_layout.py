@@ -63,11 +63,11 @@ def s4d_transpose(
     columns: tl.int64, target_batch: tl.int64, target_row: tl.int64,
     READ: tl.constexpr, WRITE: tl.constexpr,
 ):  # fmt: skip
-    """Rows are adjacent in the source and columns in the target. Their sizes are in vectors of READ and WRITE."""
+    """Rows are adjacent in the source and columns in the target. Sizes are in units of READ and WRITE."""
     rows, columns = rows * READ, columns * WRITE
     row_tiles, column_tiles = tl.cdiv(rows, _SIDE).to(tl.int32), tl.cdiv(columns, _SIDE).to(tl.int32)
     program = tl.program_id(0)
-    batch = program // row_tiles // column_tiles
+    batch = (program // row_tiles // column_tiles).to(tl.int64)
     row = (program % row_tiles).to(tl.int64) * _SIDE + tl.arange(0, _SIDE)[:, None]
     column = (program // row_tiles % column_tiles).to(tl.int64) * _SIDE + tl.arange(0, _SIDE)[None, :]
     exists = (row < rows) & (column < columns)

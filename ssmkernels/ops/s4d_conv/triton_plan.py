@@ -7,29 +7,39 @@ from triton import cdiv
 
 # Four for each multiprocessor of an H100.
 _RESIDENT_PROGRAMS = 528
+# Tables cost as much as two tiles, which this many steps make up for.
+_GROUP_STEPS = 16384
+# Up to this length the smaller tile holds a whole sequence.
+_SHORT = 512
 
 
 class Tiling(NamedTuple):
     chunks: int  # in a tile: 16, 32 or 64
-    group_steps: int  # how many steps should share one set of tables, where rows have the same Δ
+    stages: int  # how many tiles are in flight, this one included
 
 
-def choose_tiling(tf32: bool, gradients: bool) -> Tiling:
-    """For the scan, or for the parameters' gradients. Lengths have no say, so none compiles anew."""
-    return Tiling(16 if tf32 else 32, 16384)
+def choose_tiling(tf32: bool, row_gradients: bool, length: int) -> Tiling:
+    """Wider operands, or a step's gradient for each row, leave no registers for the larger tile."""
+    return Tiling(16 if tf32 or row_gradients or length <= _SHORT else 32, 3)
 
 
-def count_group_rows(batch: int, channels: int, length: int, tiling: Tiling) -> int:
-    """How many rows with the same Δ a program takes, leaving enough programs for several rounds."""
-    most = min(cdiv(tiling.group_steps, length), batch * channels // (4 * _RESIDENT_PROGRAMS))
-    return cdiv(batch, cdiv(batch, max(most, 1)))
+def most_group_rows(batch: int, channels: int) -> int:
+    """The largest group that leaves programs for several rounds."""
+    return max(1, min(batch, batch * channels // (4 * _RESIDENT_PROGRAMS)))
+
+
+def count_group_rows(batch: int, channels: int, length: int) -> int:
+    """How many rows one program takes."""
+    return cdiv(batch, cdiv(batch, min(cdiv(_GROUP_STEPS, length), most_group_rows(batch, channels))))
+
+
+def are_few(sequences: int) -> bool:
+    return 2 * sequences <= _RESIDENT_PROGRAMS
 
 
 def count_spans(sequences: int, tiles: int) -> int:
-    """Among how many programs to share each sequence. That takes a second pass over the input."""
-    if 2 * sequences > _RESIDENT_PROGRAMS or tiles < 8:
-        return 1
-    return min(tiles // 2, _RESIDENT_PROGRAMS // sequences, 256)
+    """Among how many programs to share each of a few sequences. That takes a second pass over the input."""
+    return 1 if tiles < 8 else min(tiles // 2, _RESIDENT_PROGRAMS // sequences, 256)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,4 +49,5 @@ class Form:
     tf32: bool  # whether operands are split into tf32 parts, or else into bfloat16 ones
     vector: int  # divides the length and all strides
     chunks: int
+    stages: int
     levels: int  # log2(chunks)

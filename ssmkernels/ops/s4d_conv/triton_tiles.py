@@ -1,8 +1,8 @@
 """Where a program of S4D's scan works, and how it reads and writes its tiles.
 
-A program owns one channel, one span of time and a group of rows that share a step, and it builds its tables
-once for them. A tile is consecutive chunks of one row, so no product ever mixes two rows. A reversed scan
-counts its steps from the end.
+A program owns one channel, one span of time and a group of rows. Its tables serve a whole run of rows with
+the same step, and where steps differ, `order` lists the rows so that equal ones are neighbours. A tile is
+consecutive chunks of one row, so no product ever mixes two rows. A reversed scan counts from the end.
 
 Time is contiguous. The length and the other strides arrive in units of FORM.vector elements, which tells the
 compiler how wide an access may be without compiling for each size.
@@ -15,6 +15,7 @@ from ssmkernels.ops import triton_complex as cx
 from ssmkernels.ops.s4d_kernel import triton_modes as modal
 from ssmkernels.ops.s4d_kernel import triton_products as products
 from ssmkernels.ops.s4d_kernel.triton_modes import MODES, STEPS
+from ssmkernels.ops.triton_activations import silu
 
 SIZES = (
     "batch",
@@ -27,42 +28,52 @@ SIZES = (
     "span_tiles",
     "step_row",
 )
-_SPANS_AT_ONCE = tl.constexpr(16)
+_SPANS_AT_ONCE, _LONGEST_RUN = tl.constexpr(16), tl.constexpr(32)
 
 
 @triton.jit
 def locate(batch, channels, group_rows, spans):
-    """The channel, the span, and the group's first row and end."""
+    """The channel, the span, and where the group starts and ends in the order of rows."""
     program = tl.program_id(0)
-    first_row = program // channels // spans * group_rows
-    return (
-        program % channels,
-        program // channels % spans,
-        first_row,
-        tl.minimum(first_row + group_rows, batch),
-    )
+    first = program // channels // spans * group_rows
+    channel = (program % channels).to(tl.int64)
+    return channel, program // channels % spans, first, tl.minimum(first + group_rows, batch)
 
 
 @triton.jit
-def find_tile(row, end_row, index, vectors, REVERSE: tl.constexpr, FORM: tl.constexpr):
-    """Tile `index` of a row: that row, where the tile starts, its samples' offsets, and which of them exist."""
+def row_at(order, member):
+    return member.to(tl.int64) if order is None else tl.load(order + member)
+
+
+@triton.jit
+def find_run(order, steps, step_row, member, end):
+    """The step of a group's member, and where the run of members with that step ends."""
+    delta = tl.load(steps + row_at(order, member) * step_row)
+    if order is not None:
+        members = tl.minimum(member + 1 + tl.arange(0, _LONGEST_RUN), end)
+        deltas = tl.load(steps + tl.load(order + members, members < end, other=0) * step_row)
+        end = tl.min(tl.where(deltas == delta, tl.minimum(member + _LONGEST_RUN, end), members), 0)
+    return delta, end
+
+
+@triton.jit
+def advance(member, position, span_tiles):
+    """One loop walks the tiles of a whole run, so that the next row's loads start during this one."""
+    wraps = position + 1 == span_tiles
+    return tl.where(wraps, member + 1, member), tl.where(wraps, 0, position + 1)
+
+
+@triton.jit
+def find_tile(row, index, vectors, REVERSE: tl.constexpr, FORM: tl.constexpr):
+    """Tile `index` of a row: that row, the tile's start, its samples' offsets, and which of them exist."""
     STRETCH: tl.constexpr = FORM.chunks * STEPS // FORM.vector
     done = index.to(tl.int64) * STRETCH
-    left = tl.where(row < end_row, tl.maximum(tl.minimum(vectors - done, STRETCH), 0), 0).to(tl.int32)
+    left = tl.minimum(vectors - done, STRETCH).to(tl.int32)  # negative if the last span overshoots
     offsets = products.tile_offsets(FORM.chunks, REVERSE)
     if REVERSE:
         return row, vectors - done - STRETCH, offsets, offsets >= (STRETCH - left) * FORM.vector
     else:
         return row, done, offsets, offsets < left * FORM.vector
-
-
-@triton.jit
-def find_next_tile(
-    row, end_row, index, first_tile, span_tiles, vectors, REVERSE: tl.constexpr, FORM: tl.constexpr
-):
-    wraps = index + 1 == first_tile + span_tiles
-    row, index = tl.where(wraps, row + 1, row), tl.where(wraps, first_tile, index + 1)
-    return find_tile(row, end_row, index, vectors, REVERSE, FORM)
 
 
 @triton.jit
@@ -73,15 +84,18 @@ def point(tensor, strides, channel, tile, FORM: tl.constexpr):
 
 @triton.jit
 def fetch(tensor, strides, channel, tile, FORM: tl.constexpr):
-    if tensor is None:
-        return 0.0
-    else:
-        return tl.load(point(tensor, strides, channel, tile, FORM), tile[3], other=0.0)
+    return tl.load(point(tensor, strides, channel, tile, FORM), tile[3], other=0.0)
+
+
+@triton.jit
+def fetch_gate(gate, strides, channel, tile, FORM: tl.constexpr):
+    """silu(gate) and its slope."""
+    return silu(fetch(gate, strides, channel, tile, FORM).to(tl.float32))
 
 
 @triton.jit
 def add_other_blocks(y, partial, sizes, channel, tile, FORM: tl.constexpr):
-    """With several blocks of modes, their sum passes from launch to launch. Returns it and where it is whole."""
+    """The sum over blocks of modes, which passes from launch to launch, and where it is complete."""
     channels, vectors, modes, first_mode = sizes
     if partial is None:
         return y, tile[3]
@@ -93,18 +107,19 @@ def add_other_blocks(y, partial, sizes, channel, tile, FORM: tl.constexpr):
 
 
 @triton.jit
-def chunk_starts(index, FORM: tl.constexpr):
-    """How many steps come before each of a thread's chunks in tile `index`."""
-    return (index.to(tl.int64) * FORM.chunks + modal.own_places(FORM.chunks)) * STEPS
+def chunks_after(index, length, FORM: tl.constexpr):
+    """0 for a thread's chunk of tile `index` that ends the row, more before it, and less after it."""
+    after_first = (length - 1) // STEPS - index.to(tl.int64) * FORM.chunks
+    return tl.minimum(after_first, FORM.chunks).to(tl.int32) - modal.own_places(FORM.chunks)
 
 
 @triton.jit
-def fetch_tail(tensor, strides, channel, row, length, wanted, REVERSE: tl.constexpr, FORM: tl.constexpr):
+def fetch_tail(tensor, strides, channel, row, length, REVERSE: tl.constexpr, FORM: tl.constexpr):
     """The samples of the last chunk, by how many steps they come before the last one."""
     lag = tl.arange(0, STEPS)
     pointers = tensor + (row * strides[0] + channel * strides[1]) * FORM.vector
     pointers += lag if REVERSE else length - 1 - lag
-    return tl.load(pointers, wanted & (lag <= (length - 1) % STEPS), other=0.0).to(tl.float32)
+    return tl.load(pointers, lag <= (length - 1) % STEPS, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -114,8 +129,11 @@ def summary_index(sequence, span, spans):
 
 
 @triton.jit
-def enter_span(summaries, sequence, span, spans, span_steps, exponent, SLOPE: tl.constexpr):
-    """What the earlier spans leave in a state of gain 1, and if SLOPE in its derivative."""
+def enter_span(summaries, sequence, span, spans, span_steps, exponent):
+    """What the earlier spans leave in a state of gain 1, and in its derivative.
+
+    Rows that are divided into spans are never grouped or reordered.
+    """
     state, slope = modal.filled(0.0), modal.filled(0.0)
     if summaries is not None:
         for first in range(0, spans - 1, _SPANS_AT_ONCE):
@@ -123,9 +141,8 @@ def enter_span(summaries, sequence, span, spans, span_steps, exponent, SLOPE: tl
             lags = tl.maximum(span - 1 - earlier, 0) * span_steps
             weights, index = modal.power(exponent, lags), summary_index(sequence, earlier, spans)
             states = cx.load(summaries, index, earlier < span)
+            slopes = cx.add(cx.load(summaries, index + 1, earlier < span), cx.scale(states, lags))
             state = cx.add(state, modal.total(cx.mul(weights, states)))
-            if SLOPE:
-                slopes = cx.add(cx.load(summaries, index + 1, earlier < span), cx.scale(states, lags))
-                slope = cx.add(slope, modal.total(cx.mul(weights, slopes)))
+            slope = cx.add(slope, modal.total(cx.mul(weights, slopes)))
         state, slope = modal.add_quarters(state), modal.add_quarters(slope)
     return state, slope

@@ -1,7 +1,7 @@
 """The kernels that make S4D's filter and differentiate it.
 
-A tap's power is that of its chunk's start times that of its place in the chunk, so a tile of taps is one matrix
-product. A program owns one span of one filter.
+A tap's power is that of its chunk's start times that of its place in the chunk, so a tile of taps is one
+matrix product. A program owns one span of one filter.
 """
 
 import triton
@@ -57,7 +57,7 @@ def s4d_filter_gradients(
     program = tl.program_id(0)
     row, span, first_mode = program % rows, program // rows % spans, program // (rows * spans) * MODES
     delta = tl.load(step + row)
-    d_out += row // channels * filter_stride + row % channels * channel_stride
+    d_out += (row // channels).to(tl.int64) * filter_stride + (row % channels).to(tl.int64) * channel_stride
     A_block, C_block = _load_block(A, C, row % channels, first_mode, modes)
     exponent, decay, gain = modal.hold(A_block, delta)
     powers = products.as_inlet(modal.tabulate(exponent, decay, modal.filled(1.0), False), True)
@@ -66,15 +66,18 @@ def s4d_filter_gradients(
     for offset in range(0, span_steps, CHUNKS * STEPS):
         start = span * span_steps + offset
         time = start + products.tile_offsets(CHUNKS, False)
-        d_taps = tl.load(d_out + time * time_stride, time < length, other=0.0)
+        d_taps = tl.load(d_out + time.to(tl.int64) * time_stride, time < length, other=0.0)
         # Past the end a growing mode may overflow, and ∞ · 0 would spoil the sums.
         lags = tl.minimum(start + modal.own_places(CHUNKS) * STEPS, length)
-        chunk_moments = products.moments(powers, d_taps, products.split(d_taps, True), True)
+        chunk_moments = products.moments(powers, products.with_weighted(d_taps, tl.arange(0, STEPS), True))
         sums = products.add_moments(sums, chunk_moments, modal.power(exponent, lags), lags)
 
     index, live = modal.locate_block(program % (rows * spans), first_mode, modes)
-    d_delta = modal.store_gradients(
-        d_A, d_C, index, live, A_block, delta, decay, gain,
-        cx.mul(gain, sums[0]), cx.mul(C_block, sums[0]), cx.mul(cx.mul(C_block, gain), sums[1]),
-    )  # fmt: skip
+    by_C, by_gain = cx.mul(gain, sums[0]), cx.mul(C_block, sums[0])
+    by_exponent = cx.mul(cx.mul(C_block, gain), sums[1])
+    A_part, C_part, d_delta = modal.differentiate(
+        A_block, delta, decay, gain, live, by_C, by_gain, by_exponent
+    )
+    modal.store(d_A, index, modal.add_quarters(A_part), live)
+    modal.store(d_C, index, modal.add_quarters(C_part), live)
     tl.store(d_step + program, d_delta)

@@ -3,9 +3,9 @@
 With ζ = Δ·A, a mode decays by a = exp(ζ) at each step and takes its input with the gain b = (a - 1) / A.
 A mode's `exponent` is ζ in a form that can be multiplied by any number of steps.
 
-Four threads share each mode of a block, as they share a row of a tensor core's product. Every tensor here has a
-row for each thread, and a mode's own numbers are a column that repeats them four times. Triton cannot reload
-such a column in another layout, so it discretises each mode once.
+Four threads share each mode of a block, as they share a row of a tensor core's product. Every tensor here has
+a row for each thread, and a mode's own numbers are a column that repeats them four times. Triton would load
+and discretise a shorter column again for each layout that it is used in.
 """
 
 import triton
@@ -54,14 +54,15 @@ def hold(A, delta):
     growth = delta * A[0]
     growth = tl.where(growth < -200.0, -200.0, growth)  # Or a power of 0 could be -∞ · 0.
     decay, gain = discretize(((growth, angle), inverse, delta), 1.0, False)
-    # In fixed point, multiples of the phase wrap around exactly. Integers have no NaN, so the modulus gets it.
-    phase = (turns * 4611686018427387904.0).to(tl.int64) << 2
+    # In fixed point, multiples of the phase wrap exactly. Integers have no NaN, so the modulus gets it.
+    phase = (turns * 2.0**62).to(tl.int64) << 2
     return (growth * 1.44269504 + angle * 0.0, phase), decay, gain
 
 
 @triton.jit
 def power(exponent, steps):
     """a^steps."""
+    # 2^32 units of the phase's upper half make a turn, so each is π / 2^32 of the half angle.
     half_angle = ((exponent[1] * steps) >> 32).to(tl.int32).to(tl.float32) * 7.31459040e-10
     sin, cos = cx.sin_cos_up_to_sign(half_angle)
     modulus = tl.exp2(exponent[0] * steps)
@@ -123,14 +124,12 @@ def filled(value: tl.constexpr):
 
 
 @triton.jit
-def store_gradients(d_A, d_C, index, live, A, delta, decay, gain, by_C, by_gain, by_exponent):
-    """Store the gradients of A and C, and return that of Δ.
+def differentiate(A, delta, decay, gain, live, by_C, by_gain, by_exponent):
+    """Each thread's part of the gradients of A and C, and the whole block's gradient of Δ.
 
-    A loss changes by Re(by_C·δC + by_gain·δb + by_exponent·δζ), and each thread has a part of those three.
+    A loss changes by Re(by_C·δC + by_gain·δb + by_exponent·δζ), summed over the threads.
     """
-    by_C, by_gain, by_exponent = add_quarters(by_C), add_quarters(by_gain), add_quarters(by_exponent)
     gain_by_step, gain_by_A = slopes(make_mode(A, delta), delta, decay, gain, False)
-    store(d_A, index, cx.conj(cx.mul_add(by_gain, gain_by_A, cx.scale(by_exponent, delta))), live)
-    store(d_C, index, cx.conj(by_C), live)
+    by_A = cx.mul_add(by_gain, gain_by_A, cx.scale(by_exponent, delta))
     by_step = cx.mul_add(by_gain, gain_by_step, cx.mul(by_exponent, A))[0]
-    return tl.sum(tl.sum(tl.where(live & (own_quarter() == 0), by_step, 0.0), 1))
+    return cx.conj(by_A), cx.conj(by_C), tl.sum(tl.sum(tl.where(live, by_step, 0.0), 1), 0)

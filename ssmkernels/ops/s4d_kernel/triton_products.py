@@ -3,8 +3,9 @@
 An operand is a tuple of parts, a high one and a low one unless the first is exact. Two bfloat16 parts hold 16
 bits and two tf32 parts 22, both with float32's range, so nothing needs scaling.
 
-A tile of samples is (chunks, STEPS) and a tile of states (THREADS, chunks / 4). The table is always the left operand
-and has 64 rows, which is what four warps multiply at once: real above imaginary parts, or high above low ones.
+A tile of samples is (chunks, STEPS) and a tile of states (THREADS, chunks / 4). A table is always the left
+operand and has 64 rows, which four warps multiply at once: real with imaginary parts, or high with low ones.
+An inlet is a table that takes samples into the modes, and an outlet one that reads them out.
 """
 
 import triton
@@ -127,10 +128,32 @@ def out_of_modes(outlet, states, sums, TF32: tl.constexpr):
 
 
 @triton.jit
-def moments(powers, samples, parts, TF32: tl.constexpr):
-    """Σ a^t · samples[t] and Σ t · a^t · samples[t] in each chunk. `parts` is `samples`, split."""
-    weighted = samples.to(tl.float32) * tl.arange(0, STEPS)[None, :]
-    return into_modes(powers, parts), into_modes(powers, split(weighted, TF32))
+def _halves(x):
+    return tl.split(x.reshape(THREADS, 2, x.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def with_weighted(samples, lags, TF32: tl.constexpr):
+    """One operand of twice the chunks: the samples, and below them lags[t] · samples[chunk, t]."""
+    CHUNKS: tl.constexpr = samples.shape[0]
+    # Triton lays shared memory out along the axis that was joined last, and only time gives wide stores.
+    even, odd = tl.split(samples.to(tl.float32).reshape(CHUNKS, STEPS // 2, 2))
+    even_lags, odd_lags = tl.split(lags.reshape(1, STEPS // 2, 2))
+    both = tl.join(tl.join(even, even * even_lags), tl.join(odd, odd * odd_lags))
+    return split(both.permute(2, 0, 1, 3).reshape(2 * CHUNKS, STEPS), TF32)
+
+
+@triton.jit
+def unweighted(part):
+    return tl.split(part.reshape(2, part.shape[0] // 2, STEPS).permute(1, 2, 0))[0]
+
+
+@triton.jit
+def moments(inlet, both):
+    """`into_modes` for each half of `with_weighted`, in one product."""
+    real, imaginary = into_modes(inlet, both)
+    real, imaginary = _halves(real), _halves(imaginary)
+    return (real[0], imaginary[0]), (real[1], imaginary[1])
 
 
 @triton.jit

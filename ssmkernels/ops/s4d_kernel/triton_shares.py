@@ -1,4 +1,4 @@
-"""Gradients that several programs contribute to. Each writes a share, and torch adds them in a fixed order."""
+"""Gradients to which several programs contribute. Each writes a share, and torch adds them in fixed order."""
 
 import torch
 from torch import Tensor
