@@ -18,7 +18,7 @@ _H100_MULTIPROCESSORS, _WARPS = 132, cuda_plan.THREADS // 32
 _PASSES = ("forward", "backward")
 _MANGLED = {"block": "7SamplesENS0_9BlockTile", "cluster": "7SamplesENS0_11ClusterTile", "core": "6Points"}
 # Instructions for each slot, forward and backward. They catch regressions.
-_CEILINGS = {"block": (140, 290), "cluster": (175, 355)}
+_CEILINGS = {"block": (140, 270), "cluster": (175, 335)}
 _SHARED_OPCODES = ("LDS", "STS", "LD", "ST")  # The last two reach the other blocks of a cluster.
 
 

@@ -6,14 +6,19 @@
 
 namespace ssm::fft_conv {
 
+template <int kNumber>
+struct Constant {
+  static constexpr int kValue = kNumber;
+};
+
 // The twist that completes the right-angle factor exp(iπt / 2·size), whose other part is `Call::twists`.
 constexpr float kRightAngle = 0.25f;
 
 // The twiddles of column c are exp(-2πi · c · (k - twist) / size), for k below the radix.
 //
 // A table of them would take more of shared memory's bandwidth than the points do. Instead they grow outwards
-// from the middle one, by w[k ± 1] = 2·cos(θ)·w[k] - w[k ∓ 1]. Its error rises with the square of the
-// distance, to 2e-6 at the farthest.
+// from the middle, by w[k ± 2] = 2·cos(2θ)·w[k] - w[k ∓ 2]. The error rises with the square of the number of
+// turns, which is why the even and the odd ones are two chains.
 struct alignas(16) Twiddles {
   Complex<float> middle, step;
 
@@ -29,18 +34,23 @@ struct alignas(16) Twiddles {
   template <int kRadix, int kFirst, class Use>
   SSM_INLINE void for_each(Use use) const {
     constexpr int kMiddle = kRadix / 2;
-    const float factor = 2.0f * step.re;
+    const float single = 2.0f * step.re, twofold = 2.0f - 4.0f * (step.im * step.im);
     const Complex<float> below = conj_mul(step, middle);
-    Complex<float> near = below, far = middle;
-    const auto advance = [&] {
-      const Complex<float> next = far * factor - near;
-      near = far, far = next;
+    // Every other twiddle, given two of them: that of `start`, and the one before.
+    const auto chain = [&](auto start, Complex<float> upper, Complex<float> lower) {
+      Complex<float> near = lower, far = upper;
+      const auto advance = [&] {
+        const Complex<float> next = far * twofold - near;
+        near = far, far = next;
+      };
+#pragma unroll
+      for (int k = start.kValue; k < kRadix; k += 2, advance()) use(k, far);
+      near = upper, far = lower;
+#pragma unroll
+      for (int k = start.kValue - 2; k >= kFirst; k -= 2, advance()) use(k, far);
     };
-#pragma unroll
-    for (int k = kMiddle; k < kRadix; ++k, advance()) use(k, far);
-    near = middle, far = below;
-#pragma unroll
-    for (int k = kMiddle - 1; k >= kFirst; --k, advance()) use(k, far);
+    chain(Constant<kMiddle>{}, middle, below * single - middle);
+    chain(Constant<kMiddle + 1>{}, middle * single - below, below);
   }
 };
 
@@ -69,11 +79,6 @@ SSM_INLINE void step(Column& x, Twiddles twiddles) {
   });
   if constexpr (kInverse) transform_channels<kRadix, true>(x);
 }
-
-template <int kNumber>
-struct Constant {
-  static constexpr int kValue = kNumber;
-};
 
 // Values, from the largest down, of which a kernel picks one at run time. A kernel for each radix would take
 // minutes to compile.

@@ -50,6 +50,7 @@ template <class Tile>
 struct BackwardShared : Tile::Shared {
   typename KeptFilter<Tile>::Shared filter;
   KeptInput::Shared input;
+  unsigned run;  // which only the last store needs, and the loop before it has no register for
 };
 
 SSM_INLINE Column product(const Column& a, const Column& b) {
@@ -100,6 +101,7 @@ static __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   Item item = place.first_item;
   ends.prefetch(item, true);
   auto& shared = *reinterpret_cast<BackwardShared<Tile>*>(shared_memory());
+  if (threadIdx.x == 0) shared.run = place.run;
   const Tile tile(shared, call, place);
   KeptFilter<Tile> kept_filter(shared.filter);
   KeptInput kept_input(shared.input);
@@ -136,7 +138,7 @@ static __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (call.d_u.address) {
     tile.release();
     tile.put_spectrum(d_filter);
-    ends.put_d_filter(tile.gather());
+    ends.put_d_filter(shared.run, tile.gather());
   }
   tile.release();
 }

@@ -48,7 +48,7 @@ static __global__ void __launch_bounds__(kThreads, 3) fft_join(const __grid_cons
   if (call.role == Role::kOut) return samples.put_output(item, x, samples.fetch_gate(item));
   if (call.role == Role::kDGate) return static_cast<void>(samples.d_y(item, x));
   if (call.role == Role::kDInput) return samples.put_d_input(item, x);
-  if (call.role == Role::kDFilter) return samples.put_d_filter(x);
+  if (call.role == Role::kDFilter) return samples.put_d_filter(place.run, x);
   points.store(call.workspace, place.run, x);
 }
 

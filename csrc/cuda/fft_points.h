@@ -35,7 +35,7 @@ class Points {
   struct Gate {};
 
   SSM_INLINE Column filter() const { return load(call_.filter.address, 0); }
-  SSM_INLINE void put_d_filter(const Column& x) const { store(call_.d_filter.address, place_.run, x); }
+  SSM_INLINE void put_d_filter(unsigned run, const Column& x) const { store(call_.d_filter.address, run, x); }
   SSM_INLINE Column input(Item item) const { return load(call_.u.address, item.batch); }
   SSM_INLINE Gate fetch_gate(Item) const { return {}; }
   SSM_INLINE void put_output(Item item, const Column& x, Gate) const {

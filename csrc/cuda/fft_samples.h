@@ -17,16 +17,16 @@ class Samples {
 
   // The skip term is a part of the first tap.
   SSM_INLINE Column filter() const {
-    const Words taps = load<uint32_t>(call_.filter, {}, between(0, call_.taps));
-    const Words skip = load<uint32_t>(call_.skip, {}, first_tap());
+    const Words taps = load<uint32_t>(call_.filter, {}, first_taps(call_.taps));
+    const Words skip = load<uint32_t>(call_.skip, {}, first_taps(1));
     return twisted(
         [&](int i) { return (__uint_as_float(taps[i]) + __uint_as_float(skip[i])) * call_.scale; });
   }
 
-  SSM_INLINE void put_d_filter(const Column& x) const {
+  SSM_INLINE void put_d_filter(unsigned run, const Column& x) const {
     const Reals taps = untwisted(x, call_.scale);
-    store<float>(call_.d_filter, {place_.run, 0, 0}, between(0, call_.taps), taps);
-    store<float>(call_.d_skip, {place_.run, 0, 0}, first_tap(), taps);
+    store<float>(call_.d_filter, {run, 0, 0}, first_taps(call_.taps), taps);
+    store<float>(call_.d_skip, {run, 0, 0}, first_taps(1), taps);
   }
 
   SSM_INLINE Column input(Item item) const {
@@ -106,7 +106,8 @@ class Samples {
     return ((1u << place_.points_before(end)) - (1u << place_.points_before(begin))) * first_slots_;
   }
 
-  SSM_INLINE unsigned first_tap() const { return place_.column ? 0 : first_slots_; }
+  // Pinned, or the filter's masks would be kept for its gradient, in registers that the loop needs.
+  SSM_INLINE unsigned first_taps(int count) const { return between(0, pinned(count)); }
 
   // The samples that a window answers for; those and the ones before; those and the ones after.
   SSM_INLINE unsigned own(Item item) const { return between(call_.lead, own_end(item)); }
