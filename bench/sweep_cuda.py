@@ -84,7 +84,8 @@ def _compare(
 ) -> dict[str, Any]:
     leaves = [tensor.requires_grad_() for tensor in inputs]
     row: dict[str, Any] = {"forward": {}, "backward": {}}
-    for label, choice in {"table": contextlib.nullcontext(), **choices}.items():
+    choices = {"table": contextlib.nullcontext(), **choices}
+    for label, choice in choices.items():
         with choice:
             forward, train = _time(lambda: function(*leaves), leaves, d_out, tiny)
         row["forward"][label], row["backward"][label] = forward, train - forward

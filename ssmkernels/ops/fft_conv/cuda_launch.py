@@ -49,7 +49,7 @@ class Operands(NamedTuple):
     d_skip: Tensor | None = None
 
     def narrowed(self, channels: slice) -> "Operands":
-        return self._make(x if x is None else x[:, channels] if x.ndim == 3 else x[channels] for x in self)
+        return Operands(*(x if x is None else x[:, channels] if x.ndim == 3 else x[channels] for x in self))
 
 
 def launch(kernel: str, device: torch.device, sizes: Sizes, operands: Operands, *others: int) -> None:
