@@ -102,10 +102,10 @@ def _fft_conv(length: int, device: torch.device) -> _Call:
     def convolve(u: Tensor, gate: Tensor, skip: Tensor, kernel: Tensor) -> Sequence[Tensor]:
         return [ssmkernels.fft_conv(u, kernel, skip=skip, gate=gate)]
 
-    # On a GPU the second length is too long for one block, and goes through a workspace.
+    # On a GPU the longer ones are too long for one block, and take a cluster or a workspace.
     calls = [
         _trained(convolve, [*_long_inputs(steps, device), torch.randn(_CHANNELS, steps, device=device)])
-        for steps in (length, 5 * length)
+        for steps in (length, 13 * length, 31 * length)
     ]
     return lambda: [result for call in calls for result in call()]
 

@@ -19,10 +19,12 @@ def filter_by_the_equation(weights, length):
 
 
 def by_the_equations(layer, u):
-    """For a float64 layer and a time-last input, with a direct sum for the convolution."""
+    """For a float64 layer and a time-last input."""
     weights, length = layer.state_dict(keep_vars=True), u.shape[2]
-    taps = filter_by_the_equation(weights, length).flip(-1)[:, None]
-    y = F.conv1d(F.pad(u, (length - 1, 0)), taps, groups=layer.h) + weights["D"][:, None] * u
+    spectrum = torch.fft.rfft(u, 2 * length) * torch.fft.rfft(
+        filter_by_the_equation(weights, length), 2 * length
+    )
+    y = torch.fft.irfft(spectrum)[..., :length] + weights["D"][:, None] * u
     return F.glu(F.conv1d(F.gelu(y), weights["output_linear.0.weight"], weights["output_linear.0.bias"]), 1)
 
 

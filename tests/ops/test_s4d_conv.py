@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import ssmkernels
+from ssmkernels.backends import cpu
 from ssmkernels.ops.s4d_conv import routes
 from tests.contract.cases import Case, over
 from tests.contract.descriptions.s4d import CONV
@@ -68,6 +69,25 @@ def test_rate_equivariance(route, take, fused_backend):
     u = inputs.pop("u").mT
     fine = ssmkernels.s4d_conv(u.repeat_interleave(4, -1), **inputs, rate=0.25)
     assert relative_error(fine[..., 3::4], ssmkernels.s4d_conv(u, **inputs)) <= OUTPUT_BOUND
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rates", "route"),
+    [
+        ((16, 64, 500, 32), 1, "fft_conv"),
+        ((16, 64, 500, 32), 4, "fft_conv"),
+        ((16, 64, 500, 32), 16, "s4d_conv"),
+        ((1, 64, 500, 32), 1, "s4d_conv"),
+        ((16, 64, 500, 4), 1, "s4d_conv"),
+    ],
+    ids=str,
+)
+def test_filters_are_made_where_many_rows_and_modes_repay_them(sizes, rates, route, cpu_backend, monkeypatch):
+    inputs = Case(CONV, "row_rates").resized(**dict(zip(CONV.sizes, sizes, strict=True))).draw()
+    ops, kernel_call = [], cpu._kernel
+    monkeypatch.setattr(cpu, "_kernel", lambda name: ops.append(name) or kernel_call(name))
+    ssmkernels.s4d_conv(**inputs | {"rate": 1.0 + torch.arange(sizes[0]) % rates})
+    assert ops[-1] == f"{route}_forward"
 
 
 @pytest.mark.parametrize("value", [0, -1.0, math.inf, math.nan])

@@ -1,14 +1,18 @@
 """The two fused ways to compute S4D's map, and the choice between them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ssmkernels.ops import fft_conv, s4d_kernel
+from ssmkernels.ops.operators import is_traced
 from ssmkernels.ops.s4d_conv import fused
 from ssmkernels.ops.s4d_conv.arguments import is_readable
 from ssmkernels.ops.s4d_conv.problem import Problem
+
+_USUAL_SIZES = (16, 256, 1024, 32)  # batch, channels, length, modes
 
 
 def run(problem: Problem, rate: Tensor | None, backend: str, return_last_state: bool) -> tuple[Tensor, Any]:
@@ -30,7 +34,29 @@ def at_rate(problem: Problem, rate: Tensor | None) -> Problem:
 
 
 def fft_is_faster(problem: Problem, filters: int, backend: str) -> bool:
-    return backend == "cpu" and problem.u.shape[0] >= 2 * filters
+    """Compares costs for each sample, in units of what one mode costs the scan."""
+    u = problem.u
+    sizes = (*u.shape, problem.A.shape[1])
+    batch, channels, length, modes = _without_guards(sizes) if is_traced(u) else sizes
+    # The filters and their gradients may take no more memory than u and its gradient.
+    if 4 * filters > batch * u.dtype.itemsize or not batch * channels * length:
+        return False
+    if backend != "cpu":
+        return False
+    # Fitted to forward and backward timings on two Zen 5 cores. Past 2,048 points a transform leaves L2.
+    transforms = 17 * max(length / 2048, 1) ** (1 / 3)
+    making_filters = (0.6 * transforms + 0.45 * modes) * filters / batch
+    second_call = 400_000 / (batch * channels * length)
+    return transforms + making_filters + second_call < modes + 6
+
+
+def _without_guards(sizes: Sequence[int]) -> list[int]:
+    """Typical values for symbolic sizes. Both routes are right, so neither is worth a recompilation."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # which is slow to import
+
+    return [
+        size if has_static_value(size) else usual for size, usual in zip(sizes, _USUAL_SIZES, strict=True)
+    ]
 
 
 def _by_fft(problem: Problem, filter_of_row: Tensor | None) -> Tensor:
