@@ -142,10 +142,9 @@ void finish_filters(const BackwardCall& call, const Work& work) {
 SSM_EXPORT int fft_conv_backward(const BackwardCall* call) {
   return status_of([&] {
     const Problem& p = call->problem;
-    for (const Strided<3>& gradient : {call->d_u, call->d_gate})
-      if (gradient.data) prefer_huge_pages(gradient.data, p.elements() * element_bytes(gradient.dtype));
-    prefer_huge_pages(call->d_kernel.data, p.filters * p.channels * p.taps * sizeof(float));
     const Work work(p, {&call->d_out, &call->d_u, &call->d_gate});
+    work.map_pages(call->d_u, p.elements()), work.map_pages(call->d_gate, p.elements());
+    work.map_pages(call->d_kernel, p.filters * p.channels * p.taps);
     run_threads<Backward>(work, *call,
                           [](int64_t thread, const Backward& done) { done.add_shared_d_taps(thread); });
     finish_filters(*call, work);

@@ -56,8 +56,9 @@ class Forward : Thread {
 SSM_EXPORT int fft_conv_forward(const ForwardCall* call) {
   return status_of([&] {
     const Problem& p = call->problem;
-    prefer_huge_pages(call->out.data, p.elements() * element_bytes(call->out.dtype));
-    run_threads<Forward>(Work(p, {&call->out}), *call, [](int64_t, const Forward&) {});
+    const Work work(p, {&call->out});
+    work.map_pages(call->out, p.elements());
+    run_threads<Forward>(work, *call, [](int64_t, const Forward&) {});
   });
 }
 

@@ -52,4 +52,13 @@ Work::Work(const Problem& p, std::initializer_list<const Strided<3>*> others)
   threads = std::min(threads, items());
 }
 
+void Work::map_pages(const Strided<3>& output, int64_t elements) const {
+  constexpr int64_t kPage = 4096;
+  const int64_t bytes = output.data ? elements * element_bytes(output.dtype) : 0;
+  prefer_huge_pages(output.data, bytes);
+  // Threads share every page of a channel-last tensor. Faulting on one together, each would clear a copy.
+  if (is_channel_last(output) && threads > 1 && bytes >= 1 << 20)
+    parallel_for(threads, bytes / kPage, [&](int64_t page) { output.data[page * kPage] = 0; });
+}
+
 }  // namespace ssm::fft

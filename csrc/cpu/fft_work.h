@@ -79,6 +79,9 @@ class Work {
     return found != rows_.end() && found->first == filter;
   }
 
+  // Readies the pages of a dense output, if it is present.
+  void map_pages(const Strided<3>& output, int64_t elements) const;
+
  private:
   std::vector<std::pair<int64_t, int64_t>> rows_;  // each filter and row, in order
 
