@@ -182,6 +182,7 @@ def test_the_gradient_of_a_sum_is_expanded():
 
 
 def test_a_failed_launch_raises(monkeypatch):
+    assert library.obstacle(torch.empty(0, device=CUDA.device).device) is None  # cached before calls fail
     monkeypatch.setattr(library, "_function", lambda *_: lambda fields: b"out of luck")
     with pytest.raises(RuntimeError, match=r"fft_conv_blocks could not be launched .*out of luck"):
         run(case(10))

@@ -101,6 +101,7 @@ def test_extra_memory_stays_under_its_limit(launches):
 
 
 def test_a_failed_launch_raises(launches, monkeypatch):
+    assert library.obstacle(torch.empty(0, device=CUDA.device).device) is None  # cached before calls fail
     monkeypatch.setattr(library, "_function", lambda *_: lambda fields: b"out of luck")
     with pytest.raises(RuntimeError, match=r"selective_scan_forward could not be launched .*out of luck"):
         run(COMMON, CUDA)
