@@ -68,14 +68,14 @@ class QuantileRecipe(Recipe):
     """How TimeSSM is trained. The defaults are its `default` preset. docs/timessm.md describes each field."""
 
     learning_rate: float = 3e-3
-    patience: int = 10
-    batch_size: int = 64
+    epochs: int = 8
+    patience: int = 8
     loss: Literal["pinball"] = "pinball"  # type: ignore[assignment]
     schedule: Literal["stepped", "cosine"] = "cosine"
     beta2: float = 0.95
     weight_decay: float = 0.02
     gradient_clip: float = 1.0
-    epoch_samples: int = 12_800
+    epoch_samples: int = 6400
     validation_samples: int = 4096
     rates: tuple[float, ...] = (0.25, 0.5, 1.0, 2.0, 4.0)
     rate_probability: float = 0.0
@@ -141,6 +141,7 @@ FAMILIES = {
                     learning_rate=3e-4,
                     warmup=1 / 3,
                     batch_size=128,
+                    epoch_samples=12_800,
                     rate_probability=0.5,
                     crop_probability=0.5,
                     noise_probability=0.1,

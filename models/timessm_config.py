@@ -13,7 +13,7 @@ class TimeSSMConfig(Settings):
     checkpoints forecast as they did.
     """
 
-    lookback: int = 336
+    lookback: int = 96
     horizon: int = 96
     width: int = 32
     blocks: int = 2
