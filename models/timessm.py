@@ -87,7 +87,8 @@ class TimeSSM(nn.Module):
             The quantiles, in float64 if `x` or the model is, and otherwise in float32.
         """
         self._check(x, n, w, lengths)
-        x = x[:, -self.config.lookback :]
+        if x.shape[1] > self.config.lookback:  # A bare slice would put a maximum in every compiled size.
+            x = x[:, -self.config.lookback :]
         x = x.to(torch.promote_types(torch.promote_types(x.dtype, self.future_token.dtype), torch.float32))
         real = None
         if lengths is not None:
@@ -133,6 +134,8 @@ class TimeSSM(nn.Module):
             check_rate(w, x.shape[0], x.device)
         except (TypeError, ValueError) as error:
             raise type(error)(f"w: {error}") from None
+        if not isinstance(w, Tensor) and w > torch.finfo(torch.float32).max:
+            raise ValueError(f"w is {w}; expected a number within the range of float32")
         if lengths is not None:
             check_tensor("lengths", lengths, INTEGERS, x.device)
             check_shape("lengths", lengths, x.shape[:1])

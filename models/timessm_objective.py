@@ -51,6 +51,6 @@ class QuantileObjective(nn.Module):
 
 def _draw(options: Tensor, probability: float, otherwise: float, shape: tuple[int, ...]) -> Tensor:
     """With `probability` one of `options`, each as likely as another, and else `otherwise`."""
-    # Indexing by a tensor with no axes would wait for the device.
-    chosen = options.take(torch.randint(len(options), shape, device=options.device))
+    # An index with no axes would be read on the host.
+    chosen = options[torch.randint(len(options), (*shape, 1), device=options.device)][..., 0]
     return torch.where(torch.rand(shape, device=options.device) < probability, chosen, otherwise)

@@ -231,6 +231,7 @@ def test_compiles_whole_for_any_size():
         *(({"w": w}, ValueError, f"w: rate has the value {w}") for w in (0, -1, math.inf, math.nan)),
         ({"w": torch.tensor([1.0, 0, 1])}, ValueError, "w: rate has the value 0"),
         ({"w": torch.ones(2)}, ValueError, r"w: rate has shape \(2,\)"),
+        ({"w": 1e300}, ValueError, "w is 1e.300"),
         ({"w": "1"}, TypeError, "w: rate is a str"),
         ({"lengths": torch.ones(3)}, TypeError, "lengths has dtype"),
         ({"lengths": torch.tensor([1, 2])}, ValueError, r"lengths has shape \(2,\)"),
