@@ -76,14 +76,10 @@ def run(
     No row starts after `seconds`. Returns the cases, each with its dtype, that were then unfinished.
     """
     deadline = time.monotonic() + seconds
-    waiting = sorted(
-        (
-            (CASES[name], setting)
-            for name in names
-            for setting in settings_of(CASES[name], device, seed, tiny)
-        ),
-        key=lambda pair: by_worth(*pair),
-    )
+    cases = [case for name, case in CASES.items() if name in names]
+    waiting = [(case, setting) for case in cases for setting in settings_of(case, device, seed, tiny)]
+    if device.type == "cuda":
+        waiting.sort(key=lambda pair: by_worth(*pair))
     rows = [row for row in record.load(path).get("rows", []) if row["case"] not in names]
     sample_seconds = 0 if tiny else 0.01 if device.type == "cuda" else 0.1
     unfinished = []

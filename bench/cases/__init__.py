@@ -26,17 +26,18 @@ CASES = {
         decode_steps.SCAN,
         mamba_layer.CASE,
         mamba_token.CASE,
-        dtmamba.CASE,
-        dtmamba.WITH_TRANSPOSED_TWIN,
         s5_scan.CASE,
         s5_layer.CASE,
-        decompssm.CASE,
         fft_conv.CASE,
         s4d_conv.CASE,
         s4d_parts.FILTER,
         s4d_parts.STEP,
+        timessm.FORECAST,
+        # Last, because on a CPU a training step tunes the process's allocator, as the others' users do not.
+        dtmamba.CASE,
+        dtmamba.WITH_TRANSPOSED_TWIN,
+        decompssm.CASE,
         timessm.CASE,
         timessm.WITH_RATES,
-        timessm.FORECAST,
     )
 }

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from ssmkernels.backends.cpu import DTYPE_CODES, addresses, call
+from ssmkernels.backends.cpu import addresses, call
 from ssmkernels.ops.fft_conv.problem import Gradients, Problem
 from ssmkernels.ops.fused import Outputs
+from ssmkernels.ops.strided_call import sequence_fields
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
     if problem.u.numel():
-        _call("fft_conv_forward", _with_a_tap(problem), *_strided(outputs.out))
+        _call("fft_conv_forward", _with_a_tap(problem), *sequence_fields(outputs.out))
 
 
 def backward(
@@ -25,7 +26,12 @@ def backward(
     if not d_kernel.shape[-1]:
         problem = _with_a_tap(problem)
         d_kernel = torch.empty_like(problem.kernel)
-    tensors = (*_strided(d_out), *_strided(d_u), *_strided(d_kernel), *_strided(d_gate))
+    tensors = (
+        *sequence_fields(d_out),
+        *sequence_fields(d_u),
+        *sequence_fields(d_kernel),
+        *sequence_fields(d_gate),
+    )
     _call("fft_conv_backward", problem, *tensors, *addresses([d_skip]))
 
 
@@ -38,12 +44,5 @@ def _with_a_tap(problem: Problem) -> Problem:
 def _call(name: str, problem: Problem, *fields: int) -> None:
     u, kernel, skip, gate, filter_of_row = problem
     sizes = (*u.shape, kernel.shape[0] if kernel.ndim == 3 else 1, kernel.shape[-1])
-    tensors = (*_strided(u), *_strided(kernel), *_strided(gate))
+    tensors = (*sequence_fields(u), *sequence_fields(kernel), *sequence_fields(gate))
     call(name, *sizes, *tensors, *addresses([skip, filter_of_row]), *fields)
-
-
-def _strided(tensor: Tensor | None) -> tuple[int, ...]:
-    """A `Strided<3>` of csrc/cpu/strided.h. A single filter gains its leading axis."""
-    if tensor is None:
-        return (0,) * 6
-    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], *(0, *tensor.stride())[-3:], 0
