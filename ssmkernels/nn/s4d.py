@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ssmkernels.nn.submodules import check_dtype, is_plain
+from ssmkernels.nn.submodules import check_dtype, is_plain, is_unhooked
 from ssmkernels.ops.checks import FLOATS, check_tensor
 from ssmkernels.ops.linear import linear
+from ssmkernels.ops.modes import check_complex
 from ssmkernels.ops.s4d_conv import s4d_conv
 from ssmkernels.ops.s4d_kernel import s4d_kernel
 from ssmkernels.ops.skip_and_gate import working_dtype
@@ -77,18 +78,32 @@ class S4D(nn.Module):
         return y[..., 0], new_state
 
     def _run(self, u: Tensor, rate: Tensor | float | None, state: Tensor | None) -> tuple[Tensor, Any]:
-        check_dtype("u", u, self.output_linear[0])
+        convolution = self._own_convolution()
+        if convolution is not None:
+            check_dtype("u", u, convolution)
         stateful = state is not None
+        if state is not None:
+            check_complex("state", state, (u.shape[0], *self.kernel.C.shape), u.device)
         y = s4d_conv(
             u, *self.kernel.modes(), rate=rate, skip=self.D, initial_state=state, return_last_state=stateful
         )
         y, state = (y[0], torch.view_as_complex(y[1])) if stateful else (y, None)
-        return self._mix(self.dropout(self.activation(y))), state
+        return self._mix(self.dropout(self.activation(y)), convolution), state
 
-    def _mix(self, y: Tensor) -> Tensor:
-        convolution: Any = self.output_linear[0]
+    def _own_convolution(self) -> Any:
+        """The 1×1 convolution, or None if `output_linear` has been replaced, changed or hooked."""
+        mixer = self.output_linear
+        if type(mixer) is not nn.Sequential or len(mixer) != 2 or not is_unhooked(mixer):
+            return None
+        first = mixer[0]
+        if not isinstance(first, nn.Conv1d) or not is_plain(first):
+            return None
+        is_pointwise = first.kernel_size == first.stride == (1,) and first.padding == (0,)
+        return first if is_pointwise and first.groups == 1 else None
+
+    def _mix(self, y: Tensor, convolution: Any) -> Tensor:
         # A convolution would transpose channel-last data, is slow for one sample, and refuses none at all.
-        if y.mT.is_contiguous() and is_plain(convolution) and len(self.output_linear) == 2:
+        if convolution is not None and y.mT.is_contiguous():
             return self.output_linear[1](linear(y.mT, convolution.weight[..., 0], convolution.bias).mT)
         return self.output_linear(y)
 

@@ -18,11 +18,18 @@ def is_plain(module: nn.Module) -> bool:
     """Whether calling `module` does nothing but apply its own dense weight and bias."""
     return (
         type(module) in _PLAIN_TYPES
-        and "forward" not in module.__dict__
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
+        and is_unhooked(module)
         # Quantised and sharded weights are subclasses, but so are the stand-ins that export traces with.
         and (type(module.weight) in (nn.Parameter, Tensor) or torch.compiler.is_exporting())
+    )
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's `forward` and nothing else."""
+    return (
+        "forward" not in module.__dict__
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
     )
 
 

@@ -128,6 +128,23 @@ def test_dropout_removes_whole_channels():
     assert 0.35 < seen[0].float().mean() < 0.65
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer, "output_linear", torch.nn.Identity()),
+        lambda layer: layer.output_linear.__setitem__(0, torch.nn.Conv1d(3, 6, 3, padding=1)),
+        lambda layer: layer.output_linear.__setitem__(0, torch.nn.Conv1d(3, 6, 1, groups=3)),
+        lambda layer: layer.output_linear.register_forward_hook(lambda _, inputs, out: -out),
+    ],
+    ids=["replaced", "wider", "grouped", "hooked"],
+)
+def test_a_changed_output_layer_is_called(change):
+    layer, u, seen = S4D(3, 4, transposed=False), torch.randn(2, 9, 3), []
+    change(layer)
+    layer.activation.register_forward_hook(lambda _, inputs, out: seen.append(out))
+    torch.testing.assert_close(layer(u)[0], layer.output_linear(seen[0]).mT)
+
+
 @pytest.mark.parametrize("shape", [(0, 3, 5), (2, 3, 0)], ids=str)
 def test_empty_inputs(shape):
     assert S4D(3)(torch.randn(shape))[0].shape == shape
@@ -159,6 +176,7 @@ def test_export():
         (lambda: S4D(3).step(torch.randn(2, 3, 1)), r"u has shape \(2, 3, 1\); expected \(batch, 3\)"),
         (lambda: S4D(3)(torch.randn(2, 3, 5).double()), "u has dtype torch.float64; expected torch.float32"),
         (lambda: S4D(3)(torch.randn(2, 3, 5), rate=0), "rate has the value 0; expected a positive"),
+        (lambda: S4D(3).step(torch.randn(2, 3), S4D(3).default_state(1)), r"^state has shape \(1, 3, 32\)"),
         (lambda: S4D(3, 1), "d_state are 3 and 1"),
         (lambda: S4D(3, dt_min=0), "dt_min"),
     ],
