@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ssmkernels.forecasting.ratein.batches import Model, Origins, Runner
+from ssmkernels.forecasting.ratein.batches import Model, Origins, Runner, lookback_of
 from ssmkernels.forecasting.ratein.pasts import Pack, packs
 from ssmkernels.forecasting.ratein.settings import RateSettings
 from ssmkernels.models.timessm import pinball
@@ -20,7 +20,7 @@ def backtest(
 ) -> tuple[dict[float, float], int]:
     """The ratio of each rate's loss to that of rate 1, and the number of series that it rests on."""
     settings = replace(settings, flip=False, gamma=None)
-    longest_context = model.config.lookback * max(settings.route(rate).block for rate in settings.rates)
+    longest_context = lookback_of(model) * max(settings.route(rate).block for rate in settings.rates)
     reach = longest_context + settings.windows * horizon + MIN_CONTEXT
     losses = np.zeros((2, len(arrays), len(settings.rates)))
     for pack in packs(arrays, reach):

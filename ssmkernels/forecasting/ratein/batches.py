@@ -24,6 +24,15 @@ _PADDING_SHARE = 0.125
 _CALL_TOKENS = 256
 
 
+def lookback_of(model: Model) -> int:
+    """The most tokens that `model` reads. Anything that cannot forecast is an error."""
+    if not hasattr(model, "forecast") or not hasattr(getattr(model, "config", None), "lookback"):
+        raise TypeError(
+            f"model is a {type(model).__name__}; expected a TimeSSM, such as load_checkpoint(folder).model"
+        )
+    return model.config.lookback
+
+
 class Origins(NamedTuple):
     """Where forecasts start in packed values, how many points precede each, and how many steps it needs."""
 

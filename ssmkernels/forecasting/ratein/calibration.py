@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ssmkernels.forecasting.ratein.batches import Model
+from ssmkernels.forecasting.ratein.batches import Model, lookback_of
 from ssmkernels.forecasting.ratein.layer import RateIN
 from ssmkernels.forecasting.ratein.pasts import Series, as_arrays, as_count
 from ssmkernels.models.timessm import LEVELS, MEDIAN
@@ -34,7 +34,7 @@ def fit_gamma(
         raise ValueError(f"seasons has {len(seasons)} entries; expected {len(files)}, one for each file")
     factors = []
     for index, (file, season) in enumerate(zip(files, seasons, strict=True)):
-        cuts = _cuts(as_arrays(file, f"files[{index}]"), model.config.lookback, horizon, windows)
+        cuts = _cuts(as_arrays(file, f"files[{index}]"), lookback_of(model), horizon, windows)
         if cuts:
             pasts = [cut[:-horizon] for cut in cuts]
             fans = RateIN(season=season, flip=flip).forecast(model, pasts, horizon).quantiles

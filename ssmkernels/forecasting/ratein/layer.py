@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ssmkernels.forecasting.ratein.backtest import MIN_CONTEXT, backtest
-from ssmkernels.forecasting.ratein.batches import Model, Origins, Runner
+from ssmkernels.forecasting.ratein.batches import Model, Origins, Runner, lookback_of
 from ssmkernels.forecasting.ratein.choice import Choice, best_rate, mixed_rates
 from ssmkernels.forecasting.ratein.pasts import Pack, Series, as_arrays, as_count, packs
 from ssmkernels.forecasting.ratein.resampling import Route
@@ -59,6 +59,8 @@ class RateIN(RateSettings):
         arrays, horizon = as_arrays(series), as_count("horizon", horizon)
         if choice is None:
             choice = self.choose(model, arrays, horizon)
+        elif not isinstance(choice, Choice):
+            raise TypeError(f"choice is a {type(choice).__name__}; expected a Choice, as `choose` returns")
         elif not choice.weights or not all(0 < weight < math.inf for weight in choice.weights.values()):
             raise ValueError(f"choice has the weights {choice.weights}; expected positive ones")
         # Rate 1 comes first, because it serves the series that can take no other.
@@ -69,7 +71,7 @@ class RateIN(RateSettings):
             weights[[len(array) < self.min_bt + MIN_CONTEXT for array in arrays], 1:] = 0
 
         quantiles = np.empty((len(arrays), horizon, len(LEVELS)))
-        for pack in packs(arrays, model.config.lookback * max(route.block for route in routes)):
+        for pack in packs(arrays, lookback_of(model) * max(route.block for route in routes)):
             self._mix(model, pack, routes, weights[pack.rows], quantiles[pack.rows])
         used = {rate: column for rate, column in zip(chosen, weights.T, strict=True) if column.any()}
         return RateForecast(quantiles, choice, used)

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from ssmkernels.forecasting.ratein.frequency import knob_for
 from ssmkernels.forecasting.ratein.resampling import Route
 from ssmkernels.models.settings import Settings
@@ -29,6 +31,12 @@ class RateSettings(Settings):
     batch_tokens: int = 16384
 
     def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if isinstance(value, np.ndarray | np.generic | range):
+                object.__setattr__(self, name, np.asarray(value).tolist())
+            elif isinstance(value, list | tuple):
+                items = [item.item() if isinstance(item, np.generic) else item for item in value]
+                object.__setattr__(self, name, tuple(items))
         super().__post_init__()
         self.require_at_least(1, "windows", "min_bt", "batch_tokens")
         if self.backtests:

@@ -137,6 +137,10 @@ def test_bad_settings_are_refused(settings, message):
         (lambda model: SMALL.choose(model, [[1]], 2.5), "horizon is 2.5"),
         (lambda model: SMALL.forecast(model, [[1]], 3, Choice({2: -1})), "expected positive ones"),
         (lambda model: SMALL.forecast(model, [[1]], 3, Choice({2.5: 1})), "a chosen rate is 2.5"),
+        (lambda model: SMALL.forecast(model, [[1]], 3, {2: 1}), "choice is a dict; expected a Choice"),
+        (lambda _: SMALL.choose("runs/demo", [[1]], 3), "model is a str; expected a TimeSSM"),
+        (lambda _: RateIN().forecast(torch.nn.Identity(), [[1]], 3), "load_checkpoint(folder).model"),
+        (lambda _: fit_gamma(None, [[[1, 2]]], 1), "model is a NoneType"),
         (lambda model: SMALL.oracle_ceiling(model, [[1]], [[1], [2]]), "futures has 2 series"),
         (lambda model: fit_gamma(model, [[[1, 2, 3]]], 3), "no window to calibrate on"),
         (lambda model: fit_gamma(model, [[[1, 2]]], 1, seasons=[1, 2]), "seasons has 2 entries; expected 1"),
@@ -145,6 +149,12 @@ def test_bad_settings_are_refused(settings, message):
 def test_bad_calls_are_refused(call, message):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         call(StandIn(lopsided))
+
+
+def test_settings_may_come_from_numpy():
+    ours = RateIN("mix", rates=np.arange(1, 3), season=np.int64(24), gamma=list(np.ones(9, np.float32)))
+    assert ours == RateIN("mix", rates=range(1, 3), season=24, gamma=(1,) * 9)
+    assert [type(rate) for rate in ours.rates] == [int, int]
 
 
 def test_the_guides_examples_run():
