@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from ssmkernels.models.timessm_config import TimeSSMConfig
 from ssmkernels.nn.dropout import Dropout
 from ssmkernels.nn.linear import Linear
+from ssmkernels.nn.precision import PreciseModes
 from ssmkernels.nn.submodules import is_plain, project_parts
 from ssmkernels.ops.causal_conv1d import causal_conv1d_fn
+from ssmkernels.ops.linear import cast_for_products
 from ssmkernels.ops.s4d_conv import s4d_conv
 
 
@@ -50,8 +52,10 @@ class GatedBlock(nn.Module):
         return project_time_last(self.in_proj, tokens)
 
 
-class RateS4D(nn.Module):
+class RateS4D(PreciseModes):
     """An S4D layer with the author's parameters, and no factor 2 on the real part of its output."""
+
+    precise = ("log_dt", "log_a_re", "a_im")
 
     def __init__(self, channels: int, modes: int, steps: tuple[float, float], real: bool = False) -> None:
         super().__init__()
@@ -105,9 +109,7 @@ def project_time_last(projection: nn.Linear, tokens: Tensor) -> list[Tensor]:
 
     Batch and time stay adjacent, so the output projection and all gradients are single products with no copy.
     """
-    columns = tokens.flatten(0, 1).T
-    if torch.is_autocast_enabled(tokens.device.type) and tokens.dtype != torch.float64:
-        columns = columns.to(torch.get_autocast_dtype(tokens.device.type))  # Once, and not for each half.
+    columns = cast_for_products(tokens.flatten(0, 1).T)
     return [
         torch.addmm(bias[:, None], weight, columns).T.unflatten(0, tokens.shape[:2])
         for weight, bias in zip(projection.weight.chunk(2), projection.bias.chunk(2), strict=True)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ssmkernels.nn.precision import PreciseModes
 from ssmkernels.nn.submodules import check_dtype, is_plain, is_unhooked
 from ssmkernels.ops.checks import FLOATS, check_tensor
 from ssmkernels.ops.linear import linear
@@ -108,7 +109,7 @@ class S4D(nn.Module):
         return self.output_linear(y)
 
 
-class S4DKernel(nn.Module):
+class S4DKernel(PreciseModes):
     """The modes of each channel, which start as S4D-Lin's, and the filter that they give.
 
     Args:
@@ -119,6 +120,7 @@ class S4DKernel(nn.Module):
             attribute for a trainer to find. With 0 they are buffers.
     """
 
+    precise = ("log_dt", "log_A_real", "A_imag")
     log_dt: Tensor
     log_A_real: Tensor
     A_imag: Tensor

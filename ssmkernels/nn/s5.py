@@ -1,12 +1,12 @@
 """The S5 layer, with the constructor, calls and `state_dict` of s5-pytorch."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ssmkernels.nn import s5_init
+from ssmkernels.nn.precision import PreciseModes
 from ssmkernels.ops.checks import FLOATS, FLOATS_OR_COMPLEX, check_choice, check_shape, check_tensor
 from ssmkernels.ops.linear import linear
 from ssmkernels.ops.s5_scan import s5_scan
@@ -105,8 +105,10 @@ class S5(nn.Module):
         return out[:, 0], state
 
 
-class S5Core(nn.Module):
+class S5Core(PreciseModes):
     """The layer's parameters and its three stages. A model may call the stages itself, to share one scan."""
+
+    precise = ("log_step",)
 
     def __init__(
         self,
@@ -181,21 +183,3 @@ class S5Core(nn.Module):
         """One token with no batch axis: `signal` (width,) and `prev_state` (state_width,)."""
         out, state = self.forward(signal[None, None], step_scale, prev_state[None], True)
         return out[0, 0], state[0]
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Every cast and move comes through here. torch's `.to(dtype)` would drop the imaginary parts."""
-
-        def convert(tensor: Tensor) -> Tensor:
-            if tensor.is_complex():
-                return torch.view_as_complex(_at_least_single(fn, torch.view_as_real(tensor.data)))
-            # A step rounded to half precision would turn the fast modes by whole radians.
-            if tensor is self.log_step or tensor is self.log_step.grad:
-                return _at_least_single(fn, tensor)
-            return fn(tensor)
-
-        return super()._apply(convert, recurse)
-
-
-def _at_least_single(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    converted = convert(tensor)
-    return converted if converted.itemsize >= 4 else tensor.to(converted.device, torch.float32)

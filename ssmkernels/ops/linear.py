@@ -44,10 +44,16 @@ def linear_parts(x: Tensor, weight: Tensor, bias: Tensor | None, sizes: list[int
         )
     ):
         return linear(x, weight, bias).split(sizes, -1)
-    if not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        x = x.to(torch.get_autocast_dtype(x.device.type))  # Once, and not for each part.
+    x = cast_for_products(x)
     biases = [None] * len(sizes) if bias is None else bias.split(sizes)
     return [linear(x, *part) for part in zip(weight.split(sizes), biases, strict=True)]
+
+
+def cast_for_products(x: Tensor) -> Tensor:
+    """`x` as autocast would give it to a product, so that several products cast it only once."""
+    if x.is_meta or x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
 
 
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -64,6 +64,12 @@ def test_half_precision_at_any_length(length, dtype, fused_backend):
     assert relative_error(out, exact) <= 2 * torch.finfo(dtype).eps
 
 
+def test_a_cast_to_half_precision_keeps_the_frequencies():
+    layer, u = S4D(8, 128), torch.randn(2, 8, 500)
+    exact = layer(u)[0]
+    assert relative_error(layer.bfloat16()(u.bfloat16())[0], exact) <= 2 * torch.finfo(torch.bfloat16).eps
+
+
 def test_state_dict_and_initial_values():
     torch.manual_seed(5)
     weights = S4D(6, 9, dt_min=0.01).state_dict()

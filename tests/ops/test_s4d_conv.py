@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,6 +80,7 @@ def test_rate_equivariance(route, take, fused_backend):
         ((16, 64, 500, 32), 16, "s4d_conv"),
         ((1, 64, 500, 32), 1, "s4d_conv"),
         ((16, 64, 500, 4), 1, "s4d_conv"),
+        ((16, 1, 4000, 4), 1, "fft_conv"),
     ],
     ids=str,
 )
@@ -88,6 +90,21 @@ def test_filters_are_made_where_many_rows_and_modes_repay_them(sizes, rates, rou
     monkeypatch.setattr(cpu, "_kernel", lambda name: ops.append(name) or kernel_call(name))
     ssmkernels.s4d_conv(**inputs | {"rate": 1.0 + torch.arange(sizes[0]) % rates})
     assert ops[-1] == f"{route}_forward"
+
+
+def test_growing_modes_keep_their_early_outputs(take, cpu_backend):
+    take("fft")
+    u, A = torch.randn(2, 1, 4096), torch.tensor([[0.05 + 1j]])
+    out = ssmkernels.s4d_conv(u, A, A, torch.tensor([0.1]))
+    with ssmkernels.backend("reference"):
+        exact = ssmkernels.s4d_conv(u[..., :50].double(), A, A, torch.tensor([0.1]))
+    assert relative_error(out[..., :50], exact) <= OUTPUT_BOUND
+
+
+def test_numpy_numbers_are_numbers(cpu_backend):
+    u, A, C, step = Case(CONV, "bare").draw().values()
+    assert torch.equal(*(ssmkernels.s4d_conv(u.mT, A, C, step, rate=rate) for rate in (0.5, np.float32(0.5))))
+    assert torch.equal(*(ssmkernels.s4d_kernel(A, C, step, length) for length in (5, np.int64(5))))
 
 
 @pytest.mark.parametrize("value", [0, -1.0, math.inf, math.nan])

@@ -1,6 +1,8 @@
 """Checking the arguments of `s4d_conv` and bringing them to one form."""
 
 import math
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,8 +45,8 @@ def recheck(problem: Problem) -> Problem:
 
 def check_rate(rate: Tensor | float, batch: int, device: torch.device | None = None) -> None:
     """Check one rate, or one for each of `batch` rows, and the values too if they can be read at once."""
-    if isinstance(rate, int | float):
-        values = [rate]
+    if isinstance(rate, int | float | Real):
+        values: list[Any] = [rate]
     else:
         check_tensor("rate", rate, FLOATS, device)
         check_shape("rate", rate, (), (batch,))

@@ -18,15 +18,26 @@ _USUAL_SIZES = (16, 256, 1024, 32)  # batch, channels, length, modes
 def run(problem: Problem, rate: Tensor | None, backend: str, return_last_state: bool) -> tuple[Tensor, Any]:
     """The output and, if it is asked for, the last state. `rate` has one value for each row."""
     # A state would cost the FFT as much as the whole scan does.
-    from_rest = problem.initial_state is None and not return_last_state
-    if from_rest and rate is None and fft_is_faster(problem, 1, backend):
-        return _by_fft(problem, None), None
-    # Rows with the same rate share a filter, which leaves them no gradient of their own for that rate.
-    if from_rest and rate is not None and backend == "cpu" and is_readable(rate) and not rate.requires_grad:
-        rates, filter_of_row = torch.unique(rate, return_inverse=True)
-        if fft_is_faster(problem, len(rates), backend):
+    if (
+        problem.initial_state is None
+        and not return_last_state
+        and (rate is None or _can_group(rate, backend))
+    ):
+        rates, filter_of_row = (None, None) if rate is None else torch.unique(rate, return_inverse=True)
+        if fft_is_faster(problem, 1 if rates is None else len(rates), backend) and not _grows(problem):
             return _by_fft(at_rate(problem, rates), filter_of_row), None
     return fused.scan(at_rate(problem, rate), backend, return_last_state)
+
+
+def _can_group(rate: Tensor, backend: str) -> bool:
+    """Rows with the same rate can share a filter, but then get no gradients of their own for that rate."""
+    return backend == "cpu" and is_readable(rate) and not rate.requires_grad
+
+
+def _grows(problem: Problem) -> bool:
+    """Whether a mode is seen to grow. An FFT would bury the early outputs under the late ones' rounding."""
+    A, step = problem.A.detach(), problem.step.detach()
+    return is_readable(A) and is_readable(step) and bool((A[..., 0] * step[:, None] > 0).any())
 
 
 def at_rate(problem: Problem, rate: Tensor | None) -> Problem:
@@ -47,7 +58,9 @@ def fft_is_faster(problem: Problem, filters: int, backend: str) -> bool:
     transforms = 17 * max(length / 2048, 1) ** (1 / 3)
     making_filters = (0.6 * transforms + 0.45 * modes) * filters / batch
     second_call = 400_000 / (batch * channels * length)
-    return transforms + making_filters + second_call < modes + 6
+    # Fewer channels than lanes spread their modes over the lanes, but not the scan's other work.
+    scan = modes + 6 * max(16 / channels, 1)
+    return transforms + making_filters + second_call < scan
 
 
 def _without_guards(sizes: Sequence[int]) -> list[int]:

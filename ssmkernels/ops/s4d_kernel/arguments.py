@@ -1,5 +1,7 @@
 """Checking the arguments of `s4d_kernel` and bringing them to one form."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,7 @@ def make_problem(A: Tensor, C: Tensor, step: Tensor, length: int) -> Problem:
     check_tensor("step", step, FLOATS)
     if step.ndim not in (1, 2):
         raise ValueError(f"step has shape {tuple(step.shape)}; expected (channels,) or (filters, channels)")
-    if isinstance(length, bool) or not isinstance(length, int | torch.SymInt):
+    if isinstance(length, bool) or not isinstance(length, int | torch.SymInt | Integral):
         raise TypeError(f"length is a {type(length).__name__}; expected an integer")
     if length < 0:
         raise ValueError(f"length is {length}; expected 0 or more")
