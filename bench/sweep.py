@@ -8,12 +8,18 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 import ssmkernels
-from bench.cases import s5_scan, selective_scan
+from bench.cases import fft_conv, s4d_conv, s5_scan, selective_scan
 from bench.contest import Setting
 from bench.suite import in_processes
 from bench.timing import Run, in_cuda_graph, medians, waiter
+from ssmkernels.ops.s4d_conv import triton as s4d_launches
+from ssmkernels.ops.s4d_conv import triton_plan as s4d_plan
+from ssmkernels.ops.s4d_kernel import triton as filter_launches
+from ssmkernels.ops.s4d_kernel import triton_plan as filter_plan
+from ssmkernels.ops.s4d_kernel.triton_modes import STEPS, THREADS
 from ssmkernels.ops.s5_scan import triton as s5_launches
 from ssmkernels.ops.s5_scan import triton_plan as s5_plan
 from ssmkernels.ops.selective_scan import triton as selective_launches
@@ -22,7 +28,8 @@ from ssmkernels.ops.selective_scan import triton_plan as selective_plan
 
 class _Op(NamedTuple):
     function: Callable[..., Any]
-    case: ModuleType
+    make_inputs: Callable[[Setting], tuple[Any, Tensor]]  # the arguments, and the output's gradient
+    tiny_shape: tuple[int, ...]
     launches: ModuleType
     shapes: list[Any]
     tilings: Callable[[tuple[int, ...]], list[Any]]  # worth trying for a shape
@@ -41,10 +48,26 @@ def _selective_tilings(shape: tuple[int, ...]) -> list[selective_plan.Tiling]:
     return [selective_plan.Tiling(32, *sizes) for sizes in ((4, 1), (4, 2), (4, 4), (2, 4), (8, 2))]
 
 
+def _s4d_inputs(setting: Setting) -> tuple[Any, Tensor]:
+    u, gate, d_out = fft_conv.make_sequences(setting)
+    return [u, gate, *s4d_conv.make_modes(setting.shape[2], setting.shape[3], setting.device)], d_out
+
+
+def _filter_inputs(setting: Setting) -> tuple[Any, Tensor]:
+    (filters, length, channels, modes), device, _ = setting
+    A, C, step = s4d_conv.make_modes(channels, modes, device)
+    return [A, C, step.repeat(filters, 1), length], torch.randn(filters, channels, length, device=device)
+
+
+def _s4d_threads_and_tiles(shape: tuple[int, ...], tiling: Any) -> tuple[int, int]:
+    return shape[0] * shape[2] * THREADS.value, -(-shape[1] // (tiling.chunks * STEPS.value))
+
+
 _OPS = {
     "s5_scan": _Op(
         ssmkernels.s5_scan,
-        s5_scan,
+        s5_scan.make_inputs,
+        s5_scan.CASE.tiny_shape,
         s5_launches,
         [*s5_scan.SHAPES, (96, 321, 64), (2048, 32, 64), (64, 1024, 256), (8, 4096, 64)],
         _s5_tilings,
@@ -56,12 +79,33 @@ _OPS = {
     ),
     "selective_scan": _Op(
         functools.partial(ssmkernels.selective_scan_fn, delta_softplus=True),
-        selective_scan,
+        selective_scan.make_inputs,
+        selective_scan.CASE.tiny_shape,
         selective_launches,
         [*selective_scan.SHAPES, (2, 2048, 2048, 16), (3, 2048, 2048, 16)],
         _selective_tilings,
         lambda shape, tile: (shape[0] * shape[2] * tile.rows, -(-shape[1] // selective_plan.CHUNK_STEPS)),
         lambda tiling, width, state, lean: tiling if lean else tiling._replace(depth=1),
+    ),
+    "s4d_conv": _Op(
+        lambda u, gate, *modes: ssmkernels.s4d_conv(u, *modes, gate=gate),
+        _s4d_inputs,
+        (1, 37, 2, 4),
+        s4d_launches,
+        [(128, 1280, 384, 32), (64, 1024, 768, 32), (64, 4096, 768, 32), (1, 65536, 16, 32)],
+        lambda _: [s4d_plan.Tiling(*sizes) for sizes in ((32, 3), (32, 2), (16, 3), (16, 4), (64, 2))],
+        _s4d_threads_and_tiles,
+        lambda tiling, *_: tiling,
+    ),
+    "s4d_kernel": _Op(
+        ssmkernels.s4d_kernel,
+        _filter_inputs,
+        (1, 37, 2, 4),
+        filter_launches,
+        [(12, 1280, 384, 32), (1, 16384, 64, 32)],
+        lambda _: [filter_plan.Tiling(chunks) for chunks in (32, 16, 64)],
+        _s4d_threads_and_tiles,
+        lambda tiling: tiling,
     ),
 }
 
@@ -76,11 +120,11 @@ def _launched_as(op: _Op, tiling: Any, spans: int) -> Iterator[None]:
 
 
 def _passes(op: _Op, setting: Setting) -> dict[str, Callable[[], Any]]:
-    inputs, d_out = op.case.make_inputs(setting)
-    leaves = [tensor.requires_grad_() for tensor in inputs]
+    inputs, d_out = op.make_inputs(setting)
+    leaves = [tensor.requires_grad_() for tensor in inputs if isinstance(tensor, Tensor)]
     return {
-        "forward": lambda: op.function(*leaves),
-        "train": lambda: torch.autograd.grad(op.function(*leaves), leaves, d_out),
+        "forward": lambda: op.function(*inputs),
+        "train": lambda: torch.autograd.grad(op.function(*inputs), leaves, d_out),
     }
 
 
@@ -116,12 +160,12 @@ def run(device: torch.device, tiny: bool = False, keep: int = 3) -> list[dict[st
     trials = [
         (name, Setting(shape, device, torch.bfloat16))
         for name, op in _OPS.items()
-        for shape in ([op.case.CASE.tiny_shape] if tiny else op.shapes)
+        for shape in ([op.tiny_shape] if tiny else op.shapes)
     ]
     if not tiny:
         trials.append(("s5_scan", Setting(s5_scan.SHAPES[3], device, torch.float32)))
-        # The batch and the length choose no kernel.
-        examples = {(name, setting._replace(shape=(1, 1024, *setting.shape[2:]))) for name, setting in trials}
+        # These compile the same kernels as the trials.
+        examples = {(name, setting._replace(shape=(1, 4096, *setting.shape[2:]))) for name, setting in trials}
         in_processes(
             _compile_ahead,
             [

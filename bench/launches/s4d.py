@@ -1,6 +1,7 @@
 """The Triton launches of S4D's filter and scan."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -51,10 +52,16 @@ def _elements(launch: Compiled) -> float | None:
 
 CALLS = {
     "(64, 1024, 768, 32) bfloat16": Call(_scan((64, 1024, 768, 32))),
-    "(128, 1280, 384, 32) float32, with rates": Call(_scan((128, 1280, 384, 32), torch.float32, rates=True)),
     "12 filters": Call(_filter),
     "one step": Call(_scan((64, 1, 384, 32), rare=True)),
-    "every option, float16": Call(_scan((1, 9001, 5, 40), torch.float16, rare=True), main=False),
+}
+# These take long to compile, so they are left to the last architecture asked for, which also gets the counts.
+MORE_CALLS = {
+    "(128, 1280, 384, 32) float32, with rates": Call(_scan((128, 1280, 384, 32), torch.float32, rates=True)),
+    "every option, float16": Call(_scan((1, 9001, 8, 40), torch.float16, rare=True), main=False),
 }
 
-inspect = inspector(CALLS, _elements, on_tensor_cores=True)
+
+def inspect(capability: int, count: bool) -> Iterator[dict[str, Any]]:
+    calls = CALLS | MORE_CALLS if count else CALLS
+    return inspector(calls, _elements, on_tensor_cores=True)(capability, count)

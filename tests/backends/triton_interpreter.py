@@ -12,6 +12,7 @@ from tests.backends import triton_lockstep
 
 def install():
     _allow_tensors_as_indices()
+    tl.condition.__bool__ = lambda self: bool(self.condition)  # Triton 3.6 takes every one as true.
     interpreter.ScanOps.generic_scan = _scan_by_doubling
     interpreter.InterpreterBuilder.create_fma = _fma_with_one_rounding
     interpreter.InterpreterBuilder.create_dot = _dot_as_tensor_cores_do
@@ -20,6 +21,7 @@ def install():
     _type_comparisons_as_masks()
     _reduce_by_xor_in_numpy()
     _drop_overflow_checks()
+    _remember_types()
     triton_lockstep.install()
 
 
@@ -96,6 +98,33 @@ def _drop_overflow_checks():
     """Each integer operation computes a condition for an assertion that only debug mode would make."""
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _remember_types():
+    """Half of the interpreter's time goes into checking and wrapping the same few shapes again."""
+
+    def remembering(construct, key_of):
+        fields = {}
+
+        def construct_once(self, *arguments):
+            key = key_of(*arguments)
+            if key not in fields:
+                construct(self, *arguments)
+                fields[key] = dict(vars(self))
+            vars(self).update(fields[key])
+
+        return construct_once
+
+    tl.block_type.__init__ = remembering(
+        tl.block_type.__init__, lambda element, shape: (element.name, *map(int, shape))
+    )
+    describe = remembering(tl.tensor.__init__, lambda _, type: type.name)
+
+    def construct_tensor(self, handle, type):
+        describe(self, handle, type)
+        self.handle = handle
+
+    tl.tensor.__init__ = construct_tensor
 
 
 def _widen_bfloat16(bits):
