@@ -43,7 +43,12 @@ KERNEL_SOURCES = {
         "selective_scan, CUDA": ("csrc/cuda/selective_*.cu", "ssmkernels/ops/selective_scan/cuda*.py"),
         "fft_conv, CUDA": ("csrc/cuda/fft_*.cu", "ssmkernels/ops/fft_conv/cuda*.py"),
         "fft_conv, torch.fft": ("ssmkernels/ops/fft_conv/triton.py",),
-        "s4d_conv, Triton": (*_triton("s4d_conv"), *_triton("s4d_kernel"), _ROUTES),
+        "s4d_conv, Triton": (
+            *_triton("s4d_conv"),
+            *_triton("s4d_kernel"),
+            "ssmkernels/ops/s5_scan/triton_math.py",
+            _ROUTES,
+        ),
         **{
             f"{op}, Triton": _triton(op)
             for op in (

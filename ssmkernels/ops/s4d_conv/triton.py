@@ -59,8 +59,12 @@ def backward(
 
 
 def _fill(target: Tensor | None, values: Tensor | None) -> None:
-    if target is not None:
-        target.copy_(values) if values is not None else target.zero_()
+    if target is None:
+        return
+    if values is None:
+        target.zero_()
+    else:
+        target.copy_(values)
 
 
 def _in_time_last(problem: Problem) -> Problem:

@@ -7,7 +7,7 @@ from triton import cdiv
 
 # Four for each multiprocessor of an H100.
 _RESIDENT_PROGRAMS = 528
-# Tables cost as much as two tiles, which this many steps make up for.
+# A program's tables take as many instructions as 2,000 steps, which this many steps make up for.
 _GROUP_STEPS = 16384
 # Up to this length the smaller tile holds a whole sequence.
 _SHORT = 512
