@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssmkernels import backends
 from ssmkernels.ops import fft_conv, s4d_kernel
 from ssmkernels.ops.operators import is_traced
 from ssmkernels.ops.s4d_conv import fused
@@ -45,7 +46,6 @@ def at_rate(problem: Problem, rate: Tensor | None) -> Problem:
 
 
 def fft_is_faster(problem: Problem, filters: int, backend: str) -> bool:
-    """Compares costs for each sample, in units of what one mode costs the scan."""
     u = problem.u
     sizes = (*u.shape, problem.A.shape[1])
     batch, channels, length, modes = _without_guards(sizes) if is_traced(u) else sizes
@@ -53,8 +53,11 @@ def fft_is_faster(problem: Problem, filters: int, backend: str) -> bool:
     if 4 * filters > batch * u.dtype.itemsize or not batch * channels * length:
         return False
     if backend != "cpu":
-        return False
-    # Fitted to forward and backward timings on two Zen 5 cores. Past 2,048 points a transform leaves L2.
+        # From instruction counts, not timings. For each sample, forward with backward, the scan takes about
+        # 300 for every 32 modes, and the CUDA transforms 380 while they stay within one block.
+        return modes > 32 and batch >= 4 and length <= 4096 and backends.choose("fft_conv", u) == "cuda"
+    # Costs for each sample, in units of what one mode costs the scan, fitted to timings on two Zen 5 cores.
+    # Past 2,048 points a transform leaves L2.
     transforms = 17 * max(length / 2048, 1) ** (1 / 3)
     making_filters = (0.6 * transforms + 0.45 * modes) * filters / batch
     second_call = 400_000 / (batch * channels * length)
