@@ -8,6 +8,7 @@ import torch
 from tests.contract.backends import BACKENDS
 from tests.contract.cases import Case, over
 from tests.contract.descriptions.s4d import CONV, KERNEL
+from tests.contract.observers import peak_bytes, total_bytes
 from tests.contract.running import differentiate, draw_gradient
 from tests.contract.tolerance import Expectation
 
@@ -55,6 +56,7 @@ def check(case, drawn=None):
         replace(FULL, regime="slow", precision="float16").resized(length=1024),
         replace(FULL, regime="lin", precision="bfloat16").resized(length=1032, modes=32),
         CHANNEL_LAST.resized(channels=72, length=72, modes=1),
+        CHANNEL_LAST.resized(batch=2, modes=33),  # in slabs of rows and channels
         FULL.resized(modes=65),
         FULL.resized(modes=33, length=1),
         Case(KERNEL, "filters", regime="undamped").resized(batch=1, length=100_000),
@@ -63,6 +65,13 @@ def check(case, drawn=None):
 )
 def test_tiles_and_blocks_of_modes(case):
     check(case)
+
+
+def test_channel_last_inference_with_many_modes_stays_within_its_memory():
+    case = Case(CONV, "bare", precision="bfloat16").resized(batch=2, channels=8, length=512, modes=33)
+    inputs = case.cast(case.draw(), TRITON.device)
+    peak = peak_bytes(lambda: case.bind()(**inputs), TRITON.device)
+    assert total_bytes(inputs.values()) + peak <= 2 * total_bytes([*inputs.values(), inputs["u"]])
 
 
 def test_a_filter_of_several_tiles_in_one_program(monkeypatch):

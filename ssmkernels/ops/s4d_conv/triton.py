@@ -39,8 +39,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     elif u.shape[2] == 1:
         triton_single_step.forward(problem, outputs)
     else:
-        problem = _in_time_last(problem)
-        _scan(_FORWARD, problem, _order_rows(problem), (problem.u, outputs.out, None), first, last)
+        _scan(_FORWARD, problem, _order_rows(problem), (u, outputs.out, None), first, last)
 
 
 def backward(
@@ -88,7 +87,31 @@ def _scan(
     last: Tensor | None,
 ) -> None:
     """`sequences` has the kernel's source, target and d_out."""
+    if problem.A.shape[1] <= MODES.value or all(map(layout.is_time_last, (*sequences, problem.gate))):
+        _scan_slab(job, problem, order, sequences, first, last)
+        return
+    # Whole time-last copies beside the float32 sum over blocks would take twice the memory that is allowed.
+    for slab in triton_plan.divide_into_slabs(*problem.u.shape[:2]):
+        u, gate, *others = _cut(slab, problem.u, problem.gate, *sequences, first, last)
+        A, C, skip = _cut(slab[1], problem.A, problem.C, problem.skip)
+        part = Problem(u, A, C, problem.step[slab[-problem.step.ndim :]], skip, gate, None)
+        _scan_slab(job, part, _order_rows(part), others[:3], *others[3:])
+
+
+def _cut(index: slice | tuple[slice, slice], *tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor[index] for tensor in tensors]
+
+
+def _scan_slab(
+    job: int,
+    problem: Problem,
+    order: Tensor | None,
+    sequences: Sequence[Any],
+    first: Tensor | None,
+    last: Tensor | None,
+) -> None:
     (_, A, C, step, skip, gate, _), (source, target, d_out) = problem, sequences
+    source, gate = layout.to_time_last(source), None if gate is None else layout.to_time_last(gate)
     staged = layout.staging_for(target)
     plan = _plan_for(job, problem, (source, gate, staged, d_out))
     summaries = step.new_empty(plan.summary_floats) if plan.summary_floats else None

@@ -15,6 +15,10 @@ from ssmkernels.backends.triton_launch import Launch
 _SIDE = tl.constexpr(64)
 
 
+def is_time_last(tensor: Tensor | None) -> bool:
+    return tensor is None or tensor.stride(2) == 1 or tensor.shape[2] == 1
+
+
 def to_time_last(tensor: Tensor) -> Tensor:
     staged = staging_for(tensor)
     copy(tensor, staged)
@@ -23,7 +27,7 @@ def to_time_last(tensor: Tensor) -> Tensor:
 
 def staging_for(tensor: Tensor) -> Tensor:
     """The tensor itself if it is time-last, and otherwise an unfilled one that is."""
-    return tensor if tensor.stride(2) == 1 or tensor.shape[2] == 1 else tensor.new_empty(tensor.shape)
+    return tensor if is_time_last(tensor) else tensor.new_empty(tensor.shape)
 
 
 def copy(source: Tensor, target: Tensor) -> None:

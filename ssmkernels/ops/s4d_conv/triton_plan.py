@@ -11,6 +11,7 @@ _RESIDENT_PROGRAMS = 528
 _GROUP_STEPS = 16384
 # Up to this length the smaller tile holds a whole sequence.
 _SHORT = 512
+_SLABS = 4
 
 
 class Tiling(NamedTuple):
@@ -40,6 +41,16 @@ def are_few(sequences: int) -> bool:
 def count_spans(sequences: int, tiles: int) -> int:
     """Among how many programs to share each of a few sequences. That takes a second pass over the input."""
     return 1 if tiles < 8 else min(tiles // 2, _RESIDENT_PROGRAMS // sequences, 256)
+
+
+def divide_into_slabs(batch: int, channels: int) -> list[tuple[slice, slice]]:
+    """Rows and channels. Only single rows are divided by channel, so a slab of a state is contiguous."""
+    rows, width = cdiv(batch, _SLABS), cdiv(channels, max(_SLABS // batch, 1))
+    return [
+        (slice(row, row + rows), slice(channel, channel + width))
+        for row in range(0, batch, rows)
+        for channel in range(0, channels, width)
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
