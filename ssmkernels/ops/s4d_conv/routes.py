@@ -53,9 +53,10 @@ def fft_is_faster(problem: Problem, filters: int, backend: str) -> bool:
     if 4 * filters > batch * u.dtype.itemsize or not batch * channels * length:
         return False
     if backend != "cpu":
-        # From instruction counts, not timings. For each sample, forward with backward, the scan takes about
-        # 300 for every 32 modes, and the CUDA transforms 380 while they stay within one block.
-        return modes > 32 and batch >= 4 and length <= 4096 and backends.choose("fft_conv", u) == "cuda"
+        # From instruction counts, not timings. For each sample, forward with backward, the CUDA transforms
+        # take 380 within one block. For every 32 modes the scan takes 300 in half precision, 550 in float32.
+        many_modes = modes > (16 if u.dtype == torch.float32 else 32)
+        return many_modes and batch >= 4 and length <= 4096 and backends.choose("fft_conv", u) == "cuda"
     # Costs for each sample, in units of what one mode costs the scan, fitted to timings on two Zen 5 cores.
     # Past 2,048 points a transform leaves L2.
     transforms = 17 * max(length / 2048, 1) ** (1 / 3)
