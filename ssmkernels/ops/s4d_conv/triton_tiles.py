@@ -71,7 +71,8 @@ def find_tile(row, index, vectors, REVERSE: tl.constexpr, FORM: tl.constexpr):
     left = tl.minimum(vectors - done, STRETCH).to(tl.int32)  # negative if the last span overshoots
     offsets = products.tile_offsets(FORM.chunks, REVERSE)
     if REVERSE:
-        return row, vectors - done - STRETCH, offsets, offsets >= (STRETCH - left) * FORM.vector
+        # The tensor comes first, or Triton 3.8's interpreter takes the difference for a constant.
+        return row, vectors - done - STRETCH, offsets, offsets >= (-left + STRETCH) * FORM.vector
     else:
         return row, done, offsets, offsets < left * FORM.vector
 
